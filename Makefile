@@ -1,0 +1,61 @@
+PYTHON ?= python3
+BIN := .venv/bin
+TOOLS := .venv/proto/bin
+STUBS := common
+
+.PHONY: help demo test lint format proto proto-check
+
+help: ## List these commands
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-12s %s\n", $$1, $$2}' Makefile
+
+demo: .venv/installed ## Train HBN and BN on the bundled sample
+	$(BIN)/fedkeel demo
+
+test: .venv/developing ## Run the tests
+	$(BIN)/pytest -n 2 --dist worksteal
+
+lint: .venv/developing ## Run ruff, mypy and import-linter
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/developing ## Format the code
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+proto: .venv/proto/installed ## Rebuild the gRPC stubs from proto/
+	rm -f $(STUBS)/fedkeel/v1/*_pb2*
+	PATH="$(abspath $(TOOLS)):$$PATH" python -m grpc_tools.protoc -I proto \
+		--python_out=$(STUBS) --mypy_out=quiet:$(STUBS) proto/fedkeel/v1/*.proto
+	PATH="$(abspath $(TOOLS)):$$PATH" python -m grpc_tools.protoc -I proto \
+		--grpc_python_out=$(STUBS) --mypy_grpc_out=quiet:$(STUBS) \
+		$$(grep -l '^service ' proto/fedkeel/v1/*.proto)
+
+proto-check: .venv/proto/installed ## Lint the schema, and compare the stubs with it
+	$(TOOLS)/buf lint proto
+	$(TOOLS)/buf format --diff --exit-code proto
+	rm -rf build/stubs && mkdir -p build/stubs
+	$(MAKE) --no-print-directory proto STUBS=build/stubs
+	diff -r -x __init__.py -x __pycache__ common/fedkeel/v1 build/stubs/fedkeel/v1
+
+.venv/created:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Fedkeel needs Python 3.11 or later: run make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet 'pip>=25.1'
+	@touch $@
+
+.venv/installed: pyproject.toml | .venv/created
+	@echo "Installing Fedkeel into .venv; PyTorch takes a few minutes the first time."
+	$(BIN)/python -m pip install --quiet --editable .
+	@touch $@
+
+.venv/developing: .venv/installed
+	$(BIN)/python -m pip install --quiet --group dev
+	@touch $@
+
+# The generator pins an old protobuf, so it lives apart from what the tests run on.
+.venv/proto/installed: pyproject.toml | .venv/created
+	$(PYTHON) -m venv .venv/proto
+	$(BIN)/python -m pip --python $(TOOLS)/python install --quiet --group proto
+	@touch $@

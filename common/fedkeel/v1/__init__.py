@@ -1,0 +1,1 @@
+"""Stubs generated from proto/fedkeel/v1 by `make proto`."""
