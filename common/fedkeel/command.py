@@ -1,0 +1,90 @@
+"""What the three commands share: plain help, logs, and one line for an error."""
+
+import errno
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import StrEnum, auto
+from typing import Annotated
+
+import typer
+
+from fedkeel.errors import UserError
+
+
+class LogFormat(StrEnum):
+    TEXT = auto()
+    JSON = auto()
+
+
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Override a setting, as in training.lr=0.003."),
+]
+MetricsAddress = Annotated[
+    str | None, typer.Option(metavar="HOST:PORT", help="Serve Prometheus metrics at /metrics.")
+]
+Insecure = Annotated[
+    bool, typer.Option("--insecure", help="Allow plain text, with no identities, off loopback.")
+]
+Logs = Annotated[LogFormat, typer.Option(help="Log lines for people, or as JSON.")]
+
+
+def new_app(summary: str | None = None) -> typer.Typer:
+    # gRPC's own log repeats, in several lines, errors that we report in one.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    return typer.Typer(
+        help=summary,
+        add_completion=False,
+        no_args_is_help=summary is not None,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+
+
+def one_line(text: str) -> str:
+    """`text` with line breaks and terminal controls spelt out."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+@contextmanager
+def reporting() -> Iterator[None]:
+    """End the command with one line and status 1, if the operator can fix what went wrong."""
+    try:
+        yield
+    except UserError as error:
+        sys.exit(f"error: {one_line(str(error))}")
+    except BrokenPipeError:
+        raise  # Typer ends quietly when a reader such as `head` has had enough.
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        cure = "free some space and run again" if full else "check the path and its permissions"
+        where = f"{error.filename}: " if error.filename else ""
+        sys.exit(f"error: {one_line(f'{where}{error.strerror or error}')}; {cure}")
+
+
+def start_logs(style: LogFormat) -> None:
+    import structlog
+
+    text = structlog.dev.ConsoleRenderer(
+        colors=sys.stderr.isatty(),
+        pad_event_to=0,
+        pad_level=False,
+        sort_keys=False,
+        exception_formatter=structlog.dev.plain_traceback,
+    )
+    steps: list[structlog.typing.Processor] = [
+        structlog.processors.add_log_level,
+        structlog.processors.TimeStamper("%Y-%m-%dT%H:%M:%SZ"),
+    ]
+    if style is LogFormat.JSON:
+        steps += [structlog.processors.format_exc_info, structlog.processors.JSONRenderer()]
+    else:
+        steps.append(text)
+    structlog.configure(
+        steps,
+        wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
+        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+    )

@@ -1,0 +1,139 @@
+"""Reading a federation's TOML file and `--set` overrides, with one clear line for any mistake."""
+
+import tomllib
+import types
+import typing
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from fedkeel.config import Config
+from fedkeel.errors import UserError, nearest
+
+MAX_FILE_BYTES = 1 << 20
+_PATHS = (("model", "weights"), ("simulation", "data"))
+
+
+def load(path: Path, overrides: Sequence[str] = ()) -> Config:
+    """Paths in the file start from its folder; paths in overrides, from the working folder."""
+    tree = _read(path)
+    _anchor_paths(tree, path.parent)
+    for override in overrides:
+        _override(tree, override)
+    _anchor_paths(tree, Path())
+    return validate(tree, f"{path} with --set" if overrides else str(path))
+
+
+def validate(tree: dict[str, Any], source: str) -> Config:
+    try:
+        return Config.model_validate(tree)
+    except ValidationError as error:
+        # A misspelt key also makes the right one go missing: the misspelling is the news.
+        first = min(error.errors(), key=lambda item: item["type"] != "extra_forbidden")
+        raise UserError(f"{source}: {_explain(first)}") from None
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+        if len(content) > MAX_FILE_BYTES:
+            raise UserError(f"{path} is over 1 MiB; name the federation's TOML file")
+        return tomllib.loads(content.decode("utf-8-sig"))
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}; check the path") from None
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except (ValueError, RecursionError) as error:
+        raise UserError(
+            f"{path} is not valid TOML: {error}; correct that line (text needs straight quotes)"
+        ) from None
+
+
+def _anchor_paths(tree: dict[str, Any], folder: Path) -> None:
+    for table, key in _PATHS:
+        values = tree.get(table)
+        if isinstance(values, dict) and isinstance(values.get(key), str):
+            if not values[key].strip() or "\0" in values[key]:
+                raise UserError(f"{table}.{key} is {values[key]!r}; give a path")
+            values[key] = str((folder / Path(values[key]).expanduser()).absolute())
+
+
+def _override(tree: dict[str, Any], override: str) -> None:
+    key, equals, text = (part.strip() for part in override.partition("="))
+    if not equals:
+        raise UserError(f"--set {override!r} has no value; write KEY=VALUE, as in rounds=50")
+    if key not in _KEYS:
+        raise UserError(f"--set: {_unknown(key)}")
+    *tables, leaf = key.split(".")
+    for table in tables:
+        tree = tree.setdefault(table, {})
+        if not isinstance(tree, dict):
+            raise UserError(f"{table} must be a table; put its keys under [{table}]")
+    tree[leaf] = _parse(text, _KEYS[key])
+
+
+def _parse(text: str, kind: Any) -> Any:
+    """A value typed in a shell, where strings and lists need no quotes."""
+    if typing.get_origin(kind) in (typing.Union, types.UnionType, typing.Annotated):
+        return _parse(text, typing.get_args(kind)[0])
+    is_list = typing.get_origin(kind) is list
+    try:
+        value = tomllib.loads(f"value = {text.lower() if kind is bool else text}")["value"]
+    except (ValueError, RecursionError):
+        value = None
+    if is_list and not (isinstance(value, list) and all(isinstance(v, str) for v in value)):
+        items = text.removeprefix("[").removesuffix("]").split(",")
+        return [_parse(item.strip(), typing.get_args(kind)[0]) for item in items if item.strip()]
+    if kind is float and value is None:
+        try:
+            return float(text)  # TOML has no ".5".
+        except ValueError:
+            return text
+    return text if value is None or (kind is str and not isinstance(value, str)) else value
+
+
+def _leaves(table: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, field in table.model_fields.items():
+        kind = field.annotation
+        if isinstance(kind, type) and issubclass(kind, BaseModel):
+            yield from _leaves(kind, f"{prefix}{name}.")
+        else:
+            yield prefix + name, kind
+
+
+_KEYS = dict(_leaves(Config))
+
+
+def _unknown(key: str) -> str:
+    table, _, leaf = key.rpartition(".")
+    known = [*_KEYS, *{name.rpartition(".")[0] for name in _KEYS}]
+    siblings = {name.rpartition(".")[2]: name for name in known if name.rpartition(".")[0] == table}
+    # The right key in the wrong table is as common as a misspelling.
+    elsewhere = [name for name in _KEYS if name.rpartition(".")[2] == leaf.lower()]
+    sibling = nearest(leaf, siblings)
+    if leaf.lower() in siblings or (sibling and not elsewhere):
+        guess = siblings.get(sibling or "")
+    else:
+        guess = elsewhere[0] if elsewhere else nearest(key, _KEYS)
+    if guess and guess != key:
+        return f"unknown key {key!r}; did you mean {guess!r}?"
+    return f"unknown key {key!r}; the keys there are {', '.join(sorted(filter(None, siblings)))}"
+
+
+def _explain(error: ErrorDetails) -> str:
+    key = ".".join(str(part) for part in error["loc"])
+    match error["type"]:
+        case "extra_forbidden":
+            return _unknown(key)
+        case "missing":
+            return 'the model is not named; add name = "simple-cnn" under [model]'
+        case "model_type":
+            return f"{key} must be a table; put its keys under [{key}]"
+        case "value_error":
+            return f"{key}: {error['ctx']['error']}"
+    wanted = error["msg"].replace("Input should", "it should").replace("List should", "it should")
+    return f"{key} is {error['input']!r:.80}, but {wanted}"

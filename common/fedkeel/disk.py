@@ -1,0 +1,77 @@
+"""State folders: locked by one process, and written so that a power cut loses nothing."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from fedkeel.errors import UserError
+
+LOCK = "lock"
+
+
+def sync_folder(folder: Path) -> None:
+    """Make the folder's renames and new files durable."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def make_folder(folder: Path) -> None:
+    """Create a folder and its parents, durably."""
+    if not folder.is_dir():
+        make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        sync_folder(folder.parent)
+
+
+def replace_file(path: Path, content: bytes, mode: int = 0o666) -> None:
+    """Write a file so that it holds either its old content or the new, whatever happens."""
+    draft = path.with_name(f".{path.name}.draft")
+    try:
+        with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+    sync_folder(path.parent)
+
+
+def check_format(found: object, supported: int, path: Path) -> None:
+    if found != supported:
+        raise UserError(
+            f"{path} has format version {found}, and this Fedkeel reads version {supported}; "
+            "upgrade Fedkeel"
+        )
+
+
+@contextmanager
+def claim(folder: Path) -> Iterator[None]:
+    """Create and lock a folder. What this creates is removed again if nothing else was stored."""
+    if folder.exists() and not folder.is_dir():
+        raise UserError(f"{folder} is a file; name a folder instead")
+    created = [path for path in (folder, *folder.parents) if not path.exists()]
+    make_folder(folder)
+    before = {*folder.iterdir()}
+    lock = FileLock(folder / LOCK, blocking=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise UserError(
+            f"{folder} is locked by another Fedkeel process; stop that one, or use another folder"
+        ) from None
+    try:
+        yield
+    finally:
+        if folder / LOCK not in before and {*folder.iterdir()} <= before | {folder / LOCK}:
+            (folder / LOCK).unlink(missing_ok=True)
+            with suppress(OSError):  # Another process may be using a parent by now.
+                for path in created:
+                    path.rmdir()
+        lock.release()

@@ -1,0 +1,43 @@
+"""What the server's core tells a client's core. federation.proto documents each field."""
+
+from enum import StrEnum, auto
+from typing import NamedTuple
+
+MAX_NAME = 64
+
+
+class Kind(StrEnum):
+    INITIAL = auto()
+    STATISTICS = auto()
+    TRAINING = auto()
+    EVALUATION = auto()
+
+
+class Assignment(NamedTuple):
+    """A task, as its client sees it."""
+
+    id: int
+    kind: Kind
+    version: int
+    bundles: tuple[str, ...]
+
+
+class Orders(NamedTuple):
+    """The answer to a poll."""
+
+    applied_task: int
+    undecided_task: int
+    task: Assignment | None
+    over: bool
+
+
+class Score(NamedTuple):
+    """The result of an evaluation task."""
+
+    samples: int
+    correct: int
+    loss: float
+
+
+def is_client_name(name: str) -> bool:
+    return 0 < len(name) <= MAX_NAME and name.isprintable() and name == name.strip()

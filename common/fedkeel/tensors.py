@@ -1,0 +1,116 @@
+"""Bundles: named arrays, laid out end to end, and named by their digest."""
+
+import hashlib
+import json
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Arrays = Mapping[str, Array]
+
+DTYPES: dict[str, np.dtype[Any]] = {
+    "F16": np.dtype("<f2"),
+    "F32": np.dtype("<f4"),
+    "F64": np.dtype("<f8"),
+    "I8": np.dtype("i1"),
+    "I32": np.dtype("<i4"),
+    "I64": np.dtype("<i8"),
+    "U8": np.dtype("u1"),
+    "BOOL": np.dtype("?"),
+}
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+class Spec(NamedTuple):
+    """A tensor without its values."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, name: str, array: Array) -> Self:
+        return cls(name, _DTYPE_NAMES[array.dtype], array.shape)
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
+
+    def describe(self) -> str:
+        return f"{self.dtype} {list(self.shape)}"
+
+
+class Layout:
+    """Where each tensor of a bundle lies in its data.
+
+    `header` followed by the data is a safetensors file. It is written here, not by that library,
+    because the digest covers it, and so it must be known before the data and never change.
+    """
+
+    def __init__(self, specs: Iterable[Spec]) -> None:
+        # Widest elements first, so that every tensor is aligned.
+        ordered = sorted(specs, key=lambda spec: (-DTYPES[spec.dtype].itemsize, spec.name))
+        self.specs = {spec.name: spec for spec in ordered}
+        self.offsets: dict[str, int] = {}
+        self.size = 0
+        for spec in self.specs.values():
+            self.offsets[spec.name] = self.size
+            self.size += spec.size
+
+    @classmethod
+    def of(cls, arrays: Arrays) -> Self:
+        return cls(Spec.of(name, array) for name, array in arrays.items())
+
+    @classmethod
+    def from_json(cls, header: bytes) -> Self:
+        entries = json.loads(header).items()
+        return cls(Spec(name, entry["dtype"], tuple(entry["shape"])) for name, entry in entries)
+
+    @cached_property
+    def header(self) -> bytes:
+        entries = {
+            name: {
+                "dtype": spec.dtype,
+                "shape": spec.shape,
+                "data_offsets": [self.offsets[name], self.offsets[name] + spec.size],
+            }
+            for name, spec in self.specs.items()
+        }
+        text = json.dumps(entries, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % 8)
+        return len(text).to_bytes(8, "little") + text
+
+    def pieces(self, arrays: Arrays) -> Iterator[bytes | memoryview]:
+        """The bundle as a file: its header, then each tensor's bytes."""
+        yield self.header
+        for name in self.specs:
+            yield np.ascontiguousarray(arrays[name]).reshape(-1).view(np.uint8).data
+
+    def digest(self, data: bytes | bytearray) -> str:
+        hasher = hashlib.sha256(self.header)
+        hasher.update(data)
+        return hasher.hexdigest()
+
+    def view(self, data: bytes | bytearray) -> dict[str, Array]:
+        """The tensors in `data`, without a copy."""
+        return {
+            name: np.ndarray(spec.shape, DTYPES[spec.dtype], data, self.offsets[name])
+            for name, spec in self.specs.items()
+        }
+
+    def difference(self, other: "Layout") -> str | None:
+        """The first way in which `other` is not this layout."""
+        for name, spec in self.specs.items():
+            found = other.specs.get(name)
+            if found is None:
+                return f"{name!r} is missing"
+            if found != spec:
+                return f"{name!r} is {found.describe():.80}, not {spec.describe()}"
+        extra = other.specs.keys() - self.specs.keys()
+        return f"{min(extra)!r:.200} is not expected" if extra else None

@@ -1,0 +1,73 @@
+"""What both ends agree on below the messages: addresses, keep-alives and error statuses."""
+
+import ipaddress
+import re
+from typing import NamedTuple, Self
+
+from grpc import StatusCode
+
+from fedkeel.errors import Reason, UserError
+
+REFUSAL_KEY = "fedkeel-refusal"
+POLL_S = 25
+
+STATUS = {
+    Reason.PROTOCOL: StatusCode.FAILED_PRECONDITION,
+    Reason.WRONG_FEDERATION: StatusCode.FAILED_PRECONDITION,
+    Reason.MODEL_MISMATCH: StatusCode.FAILED_PRECONDITION,
+    Reason.NOT_JOINED: StatusCode.FAILED_PRECONDITION,
+    Reason.SUPERSEDED: StatusCode.ABORTED,
+    Reason.UNKNOWN_TASK: StatusCode.NOT_FOUND,
+    Reason.STATISTICS_REQUIRED: StatusCode.FAILED_PRECONDITION,
+    Reason.TASK_ENDED: StatusCode.FAILED_PRECONDITION,
+    Reason.STALE: StatusCode.OUT_OF_RANGE,
+    Reason.CONFLICT: StatusCode.ALREADY_EXISTS,
+    Reason.INVALID: StatusCode.INVALID_ARGUMENT,
+    Reason.UNKNOWN_DIGEST: StatusCode.NOT_FOUND,
+    Reason.DAMAGED_TRANSFER: StatusCode.DATA_LOSS,
+    Reason.BUSY: StatusCode.RESOURCE_EXHAUSTED,
+    Reason.FORBIDDEN: StatusCode.PERMISSION_DENIED,
+}
+
+# A connection that goes silent is dropped within 30 s. The pings also hold NAT mappings open.
+_KEEPALIVE = [
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+SERVER_OPTIONS = [
+    *_KEEPALIVE,
+    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+    ("grpc.so_reuseport", 0),  # Or two servers share a port, and split the clients.
+]
+CLIENT_OPTIONS = [
+    *_KEEPALIVE,
+    ("grpc.initial_reconnect_backoff_ms", 200),
+    ("grpc.max_reconnect_backoff_ms", 3_000),
+]
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, text: str, flag: str) -> Self:
+        match = re.fullmatch(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+)):([0-9]{1,5})", text.strip())
+        if not match or int(match[3]) > 65_535:
+            raise UserError(
+                f"{flag} {text!r} is not an address; write HOST:PORT, as in 127.0.0.1:7070"
+            )
+        return cls(match[1] or match[2], int(match[3]))
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host.lower() == "localhost"
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
