@@ -1,0 +1,1 @@
+"""The server daemon. It sees named arrays, and never imports torch."""

@@ -1,0 +1,1 @@
+"""The round logic: a state machine with no I/O and no clock. Start at `federation.py`."""

@@ -1,0 +1,117 @@
+"""The core's durable state. Every change goes through here, so that the driver hears of it."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+
+from fedkeel.tasks import Kind
+from fl_server.core.effects import Effects, Moved
+from fl_server.core.records import MOVES, Client, Lane, Run, Snapshot, Status, Task, Version
+
+REMEMBERED_TASKS = 4  # Ended tasks kept per client, to give a repeated call the same answer.
+KEPT_VERSIONS = 3
+
+
+class Book:
+    def __init__(self, snapshot: Snapshot, now: float) -> None:
+        self.now = now
+        self.effects = Effects()
+        self.run = snapshot.run
+        self.manifest = snapshot.manifest
+        self.clients = {client.name: client for client in snapshot.clients}
+        self.versions = {version.number: version for version in snapshot.versions}
+        self.live: dict[int, Task] = {}  # Tasks whose status is not final, oldest first.
+        self.tasks_of: dict[str, dict[int, Task]] = defaultdict(dict)
+        for task in sorted(snapshot.tasks, key=lambda task: task.id):
+            self.tasks_of[task.client][task.id] = task
+            if task.status in MOVES:
+                self.live[task.id] = task
+        self.issued_at = dict.fromkeys(self.live, now)
+        self.retire_versions()
+
+    @property
+    def current(self) -> Version:
+        return self.versions[self.run.version]
+
+    def save(self, record: Run | Client | Task | Version) -> None:
+        match record:
+            case Run():
+                self.effects.run = record
+            case Client():
+                self.effects.clients[record.name] = self.clients[record.name] = record
+            case Task():
+                self.effects.tasks[record.id] = record
+            case Version():
+                self.effects.versions[record.number] = self.versions[record.number] = record
+
+    def select(self, lane: Lane, *statuses: Status, kind: Kind | None = None) -> list[Task]:
+        return [
+            task
+            for task in self.live.values()
+            if task.status in statuses and task.lane is lane and kind in (None, task.kind)
+        ]
+
+    def received(self, lane: Lane, kind: Kind) -> list[Task]:
+        """Results that wait to be used, in client order."""
+        return sorted(self.select(lane, Status.RECEIVED, kind=kind), key=lambda task: task.client)
+
+    def issue(
+        self,
+        client: Client,
+        kind: Kind,
+        lane: Lane,
+        version: int,
+        bundles: Iterable[str],
+        status: Status = Status.OPEN,
+    ) -> Task:
+        samples = client.test_samples if kind is Kind.EVALUATION else client.samples
+        task = Task(
+            self.run.next_task, client.name, kind, lane, version, list(bundles), samples, status
+        )
+        self.run.next_task += 1
+        self.live[task.id] = self.tasks_of[client.name][task.id] = task
+        self.issued_at[task.id] = self.now
+        self.save(self.run)
+        self.save(task)
+        self.effects.woken.add(client.name)
+        return task
+
+    def move(self, task: Task, status: Status) -> None:
+        if status not in MOVES.get(task.status, ()):
+            raise AssertionError(f"task {task.id} cannot go from {task.status} to {status}")
+        task.status = status
+        self.save(task)
+        self.effects.woken.add(task.client)
+        if status in (Status.OPEN, Status.LATE):
+            return
+        issued = self.issued_at.pop(task.id, None)
+        seconds = None if issued is None else self.now - issued
+        self.effects.notes.append(Moved(replace(task), seconds))
+        if status is not Status.RECEIVED:
+            del self.live[task.id]
+            own = self.tasks_of[task.client]
+            for old in [key for key in own if key not in self.live][:-REMEMBERED_TASKS]:
+                del own[old]
+                self.effects.tasks[old] = None
+
+    def retire_versions(self) -> None:
+        """Keep the newest versions, those due for evaluation, the last served and the best."""
+        versions = [self.versions[number] for number in sorted(self.versions)]
+        scored = [version for version in versions if version.accuracy is not None]
+        kept = [
+            *versions[-KEPT_VERSIONS:],
+            *(version for version in versions if version.due),
+            *[version for version in versions if version.serving is not None][-1:],
+            *sorted(scored, key=lambda version: version.accuracy or 0)[-1:],
+        ]
+        self.versions = {version.number: version for version in kept}
+        self.effects.collect = True
+
+    def pinned(self) -> set[str]:
+        """The digest of every blob that is still needed."""
+        digests = {self.run.barrier}
+        for version in self.versions.values():
+            digests |= {version.weights, version.sent, version.rule_state, version.serving or ""}
+        for task in self.live.values():
+            digests |= {*task.bundles, task.digest}
+        return digests - {""}

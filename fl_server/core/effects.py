@@ -1,0 +1,98 @@
+"""What the core asks of its driver: store first, then wake clients, start jobs and report."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from fedkeel.manifest import Manifest
+from fl_server.core.records import Client, Run, Task, Version
+
+
+class Start(NamedTuple):
+    """Make version 0, from an upload or, with none, from the file of first weights."""
+
+    upload: Task | None
+
+
+class Commit(NamedTuple):
+    """Make the next version. Tasks come in client order, which is the order to sum them in."""
+
+    base: Version
+    updates: list[Task]
+    moments: list[Task]
+    serve: bool  # Also derive the base's serving statistics from the moments.
+
+
+class Barrier(NamedTuple):
+    """Derive the statistics that a round behind a barrier trains with."""
+
+    base: Version
+    moments: list[Task]
+
+
+class Serve(NamedTuple):
+    """Derive a version's serving statistics."""
+
+    base: Version
+    moments: list[Task]
+
+
+Job = Start | Commit | Barrier | Serve
+
+
+class Product(NamedTuple):
+    """The digests of what a job made."""
+
+    weights: str = ""
+    sent: str = ""
+    rule_state: str = ""
+    statistics: str = ""
+
+
+class Moved(NamedTuple):
+    """A task got its result, or ended. `seconds` is set the first time that either happens."""
+
+    task: Task
+    seconds: float | None
+
+
+class Committed(NamedTuple):
+    version: Version
+
+
+class Abandoned(NamedTuple):
+    round: int
+    why: str
+
+
+class Reviewed(NamedTuple):
+    version: Version
+    seconds: float
+
+
+class Rested(NamedTuple):
+    client: str
+    seconds: float
+
+
+class DiskLost(NamedTuple):
+    client: str
+
+
+Note = Moved | Committed | Abandoned | Reviewed | Rested | DiskLost
+
+
+@dataclass
+class Effects:
+    run: Run | None = None
+    manifest: Manifest | None = None
+    clients: dict[str, Client] = field(default_factory=dict)
+    tasks: dict[int, Task | None] = field(default_factory=dict)  # None: forget it.
+    versions: dict[int, Version] = field(default_factory=dict)
+    collect: bool = False  # Some blobs may no longer be needed.
+    woken: set[str] = field(default_factory=set)
+    jobs: list[Job] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
+
+    @property
+    def writes(self) -> bool:
+        return bool(self.run or self.manifest or self.clients or self.tasks or self.versions)

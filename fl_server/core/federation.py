@@ -1,0 +1,280 @@
+"""The core's face: one method for each thing that can happen."""
+
+from collections.abc import Collection
+from enum import StrEnum, auto
+from typing import NamedTuple
+
+from fedkeel.config import MAX_CLIENTS, Config
+from fedkeel.errors import Reason, Refusal
+from fedkeel.manifest import Manifest
+from fedkeel.tasks import Assignment, Kind, Orders, Score
+from fl_server.core.book import Book
+from fl_server.core.effects import Barrier, Commit, DiskLost, Effects, Job, Product, Serve, Start
+from fl_server.core.fleet import Fleet
+from fl_server.core.records import WORKABLE, Client, Lane, Snapshot, Status, Task
+from fl_server.core.reviews import Reviews
+from fl_server.core.rounds import Rounds
+
+REMEMBERED_INCARNATIONS = 8
+
+
+class Caller(NamedTuple):
+    client: str
+    incarnation: int
+
+
+class Claim(NamedTuple):
+    """What a submission says that it is."""
+
+    task: int
+    kind: Kind  # TRAINING also stands for the initial task: both end in an upload.
+    fingerprint: str  # Of its content, to tell a repeat from a conflict.
+    version: int | None = None  # Given for uploads.
+
+
+class Phase(StrEnum):
+    WAITING = auto()
+    STATISTICS = auto()
+    TRAINING = auto()
+    AGGREGATION = auto()
+    EVALUATION = auto()
+    OVER = auto()
+
+
+class Federation:
+    """Give it the time with `at`, then events, then call `settle` for the effects.
+
+    An event returns its answer or raises a Refusal. Neither may be sent before the effects are
+    stored.
+    """
+
+    def __init__(self, config: Config, snapshot: Snapshot, now: float) -> None:
+        self.config = config
+        self.book = Book(snapshot, now)
+        self.fleet = Fleet(config, self.book)
+        self.rounds = Rounds(config, self.book, self.fleet)
+        self.reviews = Reviews(config, self.book, self.fleet)
+
+    def at(self, now: float) -> None:
+        self.book.now = max(self.book.now, now)
+
+    def settle(self) -> Effects:
+        """Do whatever the events and the time now allow."""
+        for name in self.fleet.lapsed():
+            if self._release(name):
+                self.fleet.blame(self.book.clients[name])
+        self.reviews.advance()
+        if not self.reviews.holds_rounds:
+            self.rounds.advance()
+        if self.over:
+            self.book.effects.woken.update(self.fleet.online)
+        effects, self.book.effects = self.book.effects, Effects()
+        return effects
+
+    @property
+    def over(self) -> bool:
+        return self.rounds.finished and not self.reviews.due()
+
+    @property
+    def phase(self) -> Phase:
+        if self.rounds.finished:
+            return Phase.OVER if self.over else Phase.EVALUATION
+        if self.rounds.job:
+            return Phase.AGGREGATION
+        if self.rounds.working(Kind.STATISTICS):
+            return Phase.STATISTICS
+        return Phase.TRAINING if self.rounds.working(Kind.TRAINING) else Phase.WAITING
+
+    # Coming and going.
+
+    def join(
+        self,
+        caller: Caller,
+        manifest: Manifest,
+        samples: int,
+        test_samples: int,
+        stored_tasks: Collection[int],
+    ) -> None:
+        book = self.book
+        if book.manifest and (difference := book.manifest.difference(manifest)):
+            raise Refusal(Reason.MODEL_MISMATCH, difference)
+        client = book.clients.get(caller.client)
+        if client is None:
+            if len(book.clients) >= MAX_CLIENTS:
+                raise Refusal(Reason.BUSY, f"a federation holds at most {MAX_CLIENTS} clients")
+            client = Client(caller.client, caller.incarnation, samples, test_samples)
+        elif caller.incarnation in client.superseded:
+            raise _superseded(caller)
+        elif caller.incarnation != client.incarnation:
+            client.superseded = [*client.superseded, client.incarnation][-REMEMBERED_INCARNATIONS:]
+            client.incarnation = caller.incarnation
+            orders = self._orders(client)
+            if {orders.applied_task, orders.undecided_task} - {0, *stored_tasks}:
+                book.effects.notes.append(DiskLost(client.name))
+            book.effects.woken.add(client.name)
+        if book.manifest is None:
+            book.manifest = book.effects.manifest = manifest
+        client.samples, client.test_samples = samples, test_samples
+        book.save(client)
+        self.fleet.idle(client.name)
+
+    def _client(self, caller: Caller) -> Client:
+        client = self.book.clients.get(caller.client)
+        if client is None:
+            raise Refusal(Reason.NOT_JOINED, f"{caller.client!r:.80} has not joined; join first")
+        if client.incarnation != caller.incarnation:
+            raise _superseded(caller)
+        return client
+
+    def heartbeat(self, caller: Caller, task_id: int) -> bool:
+        """Renew the lease. True if the task is still wanted."""
+        self.fleet.heard(self._client(caller).name)
+        task = self.book.live.get(task_id)
+        return task is not None and task.status in WORKABLE
+
+    def leave(self, caller: Caller) -> None:
+        self.fleet.leave(self._client(caller).name)
+        self._release(caller.client)
+
+    def _release(self, name: str) -> bool:
+        """Stop counting on a client that is gone. True if anything counted on it."""
+        own = self.book.tasks_of[name].values()
+        tasks = [task for task in own if task.status in (Status.HELD, Status.OPEN)]
+        if self.config.round.deterministic:  # Any client makes the same first weights.
+            tasks = [task for task in tasks if task.kind is Kind.INITIAL]
+        for task in tasks:
+            (self.rounds if task.lane is Lane.ROUND else self.reviews).release(task)
+        return bool(tasks)
+
+    # Handing out work.
+
+    def poll(self, caller: Caller) -> Orders:
+        self.fleet.idle(self._client(caller).name)
+        return self.orders(caller)
+
+    def orders(self, caller: Caller) -> Orders:
+        """The answer to a poll that has been waiting, which is no sign of life."""
+        return self._orders(self._client(caller))
+
+    def _orders(self, client: Client) -> Orders:
+        undecided, assignment = 0, None
+        for task in self.book.tasks_of[client.name].values():
+            if task.status is Status.RECEIVED and task.kind is Kind.TRAINING:
+                undecided = task.id
+            elif task.status in WORKABLE and assignment is None:
+                assignment = Assignment(task.id, task.kind, task.version, tuple(task.bundles))
+        return Orders(client.applied_task, undecided, assignment, self.over)
+
+    def check_fetch(self, caller: Caller, digest: str) -> None:
+        self.fleet.heard(self._client(caller).name)
+        own = self.book.tasks_of[caller.client].values()
+        if not any(task.status in WORKABLE and digest in task.bundles for task in own):
+            raise Refusal(Reason.UNKNOWN_DIGEST, "none of your tasks names that digest; poll")
+
+    # Taking results.
+
+    def admit(self, caller: Caller, claim: Claim) -> Task | None:
+        """The task that this result would complete, or None if it already has."""
+        client = self._client(caller)
+        self.fleet.heard(client.name)
+        task = self.book.tasks_of[client.name].get(claim.task)
+        kinds = (claim.kind, Kind.INITIAL) if claim.kind is Kind.TRAINING else (claim.kind,)
+        if task is None or task.kind not in kinds or claim.version not in (None, task.version):
+            unmeasured = self.config.norm.measures and client.measured != claim.version
+            if claim.kind is Kind.TRAINING and unmeasured:
+                raise Refusal(
+                    Reason.STATISTICS_REQUIRED,
+                    f"no statistics were accepted for version {claim.version}; submit them first",
+                )
+            raise Refusal(Reason.UNKNOWN_TASK, f"you have no {claim.kind} task {claim.task}; poll")
+        match task.status:
+            case Status.OPEN | Status.LATE:
+                return task
+            case Status.RECEIVED | Status.APPLIED | Status.DISCARDED:
+                if task.fingerprint == claim.fingerprint:
+                    return None
+                raise Refusal(Reason.CONFLICT, f"task {task.id} already has another result")
+            case Status.REFUSED:
+                raise Refusal(Reason.INVALID, task.detail)
+            case Status.STALE:
+                limit = self.config.round.max_staleness
+                raise Refusal(Reason.STALE, f"task {task.id} is over {limit} versions old")
+            case Status.HELD:
+                raise Refusal(Reason.UNKNOWN_TASK, f"task {task.id} has not been given out; poll")
+        raise Refusal(Reason.TASK_ENDED, f"task {task.id} has ended: {task.status}")
+
+    def receive(
+        self,
+        caller: Caller,
+        claim: Claim,
+        digest: str = "",
+        loss: float = 0.0,
+        norm: float = 0.0,
+        score: Score | None = None,
+    ) -> None:
+        """Accept a result that has been checked, and whose blob is stored with these effects."""
+        task = self.admit(caller, claim)
+        if task is None:
+            return
+        was = task.status
+        task.fingerprint, task.digest, task.loss, task.norm = claim.fingerprint, digest, loss, norm
+        if score:
+            task.samples, task.correct, task.loss = score
+        self.book.move(task, Status.RECEIVED)
+        client = self.book.clients[task.client]
+        if task.kind is Kind.STATISTICS and task.lane is Lane.ROUND:
+            self.rounds.measured(task, was)
+        elif client.failures and (task.kind is Kind.TRAINING or not client.samples):
+            client.failures = 0
+            self.book.save(client)
+
+    def refuse(self, caller: Caller, claim: Claim, why: str) -> None:
+        """End a task whose result is invalid."""
+        if task := self.admit(caller, claim):
+            self._end_badly(task, Status.REFUSED, why)
+            raise Refusal(Reason.INVALID, why)
+
+    def fail(self, caller: Caller, task_id: int, why: str) -> None:
+        self.fleet.heard(self._client(caller).name)
+        task = self.book.tasks_of[caller.client].get(task_id)
+        if task and task.status in WORKABLE:
+            self._end_badly(task, Status.FAILED, why)
+
+    def _end_badly(self, task: Task, status: Status, why: str) -> None:
+        book = self.book
+        task.detail = why
+        book.move(task, status)
+        book.run.failures += 1
+        book.run.last_failure = f"{task.kind} on {task.client}: {why}"
+        book.save(book.run)
+        book.effects.collect = True
+        self.fleet.blame(book.clients[task.client])
+
+    # The ends of jobs.
+
+    def done(self, job: Job, product: Product) -> None:
+        if isinstance(job, Serve):
+            self.reviews.done(job, product)
+            return
+        self.rounds.done(job, product)
+        if not isinstance(job, Barrier):
+            self.reviews.consider(self.book.current)
+            self.book.retire_versions()
+
+    def spoiled(self, job: Job, digest: str | None, why: str) -> None:
+        """The job could not use the result with this digest or, with None, any of its results."""
+        tasks = [task for task in inputs(job) if digest in (None, task.digest)]
+        if isinstance(job, Serve):
+            self.reviews.spoiled(tasks)
+        else:
+            self.rounds.spoiled(tasks, why)
+
+
+def inputs(job: Job) -> list[Task]:
+    if isinstance(job, Start):
+        return [job.upload] if job.upload else []
+    return job.moments + (job.updates if isinstance(job, Commit) else [])
+
+
+def _superseded(caller: Caller) -> Refusal:
+    return Refusal(Reason.SUPERSEDED, f"another process has joined as {caller.client!r}")

@@ -1,0 +1,120 @@
+"""What the ledger stores. A change to these fields is a change to the ledger's format."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum, auto
+
+from fedkeel.manifest import Manifest
+from fedkeel.tasks import Kind
+
+
+class Status(StrEnum):
+    HELD = auto()  # Training that waits at the barrier.
+    OPEN = auto()  # Its round counts on it.
+    LATE = auto()  # No round counts on it, but its result is still welcome.
+    RECEIVED = auto()  # Its result is acknowledged, and not yet used.
+    APPLIED = auto()
+    DISCARDED = auto()
+    FAILED = auto()  # Its client gave up.
+    REFUSED = auto()  # Its result was invalid.
+    STALE = auto()  # The model moved more than max_staleness versions past it.
+    CANCELLED = auto()
+
+
+_ENDINGS = {Status.RECEIVED, Status.FAILED, Status.REFUSED, Status.STALE, Status.CANCELLED}
+
+# Every legal move. A status that is not a key is final.
+MOVES: dict[Status, set[Status]] = {
+    Status.HELD: {Status.OPEN, Status.CANCELLED},
+    Status.OPEN: {Status.LATE, *_ENDINGS},
+    Status.LATE: _ENDINGS,
+    Status.RECEIVED: {Status.APPLIED, Status.DISCARDED},
+}
+WORKABLE = (Status.OPEN, Status.LATE)
+
+
+class Lane(StrEnum):
+    """Rounds and reviews run side by side, so that evaluation never changes training."""
+
+    ROUND = auto()
+    REVIEW = auto()
+
+
+@dataclass
+class Task:
+    id: int
+    client: str
+    kind: Kind
+    lane: Lane
+    version: int
+    bundles: list[str]
+    samples: int  # What the client holds; after an evaluation, what it scored.
+    status: Status = Status.OPEN
+    awaited: bool = False  # Its round does not close on its target without it.
+    fingerprint: str = ""  # Of its result as it was submitted.
+    digest: str = ""  # Of its result's blob.
+    loss: float = 0.0
+    norm: float = 0.0  # The length of an update's change.
+    correct: int = 0
+    detail: str = ""  # Why it failed or was refused.
+
+
+@dataclass
+class Client:
+    name: str
+    incarnation: int
+    samples: int
+    test_samples: int
+    superseded: list[int] = field(default_factory=list)  # Its last few earlier incarnations.
+    rostered: bool = False  # It joined before round 1.
+    measured: int = -1  # The last version for which a round accepted its statistics.
+    applied_task: int = 0
+    failures: int = 0  # In a row.
+    misses: int = 0  # Tasks that went stale since it was last applied or awaited.
+    drawn: int = 0
+    applied: int = 0
+
+
+@dataclass
+class Version:
+    """A model version. Version r is what round r committed."""
+
+    number: int
+    weights: str
+    sent: str  # What clients train from: the same, unless the rule looks ahead.
+    rule_state: str
+    serving: str | None = None  # Statistics to lay over the weights. "": none are needed.
+    due: bool = False  # It waits for its evaluation.
+    reviewed: bool = False
+    updates: dict[str, int] = field(default_factory=dict)  # Staleness, by client.
+    samples: int = 0
+    loss: float | None = None
+    attempts: int = 0
+    seconds: float = 0.0
+    accuracy: float | None = None
+    test_loss: float | None = None
+    test_samples: int = 0
+
+
+@dataclass
+class Run:
+    """The newest version, and the round that is open on it."""
+
+    version: int = -1
+    next_task: int = 1
+    started: bool = False  # The roster has joined.
+    attempt: int = 0
+    drawn: list[str] = field(default_factory=list)  # In this attempt.
+    barrier: str = ""  # The digest of G', once the statistics phase has closed.
+    failures: int = 0  # Since the last commit.
+    last_failure: str = ""
+
+
+@dataclass
+class Snapshot:
+    """All that a restart needs."""
+
+    run: Run = field(default_factory=Run)
+    manifest: Manifest | None = None
+    clients: list[Client] = field(default_factory=list)
+    tasks: list[Task] = field(default_factory=list)
+    versions: list[Version] = field(default_factory=list)

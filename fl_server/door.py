@@ -1,0 +1,104 @@
+"""Checks on all that clients send. What fails one never reaches a round."""
+
+import math
+
+import numpy as np
+
+from fedkeel.config import Config
+from fedkeel.errors import invalid
+from fedkeel.manifest import DELTA, Entry, Manifest, Role, layout_of
+from fedkeel.moments import Statistics
+from fedkeel.tasks import MAX_NAME, Score, is_client_name
+from fedkeel.tensors import DTYPES, Array, Arrays, Layout
+
+MAX_SAMPLES = 10**9
+MAX_MODEL_BYTES = 16 << 30
+MAX_COUNT = 10**15
+# Far above what training gives, and low enough that sums and squares stay finite in float32.
+MAX_CHANGE = 1e6
+MAX_VALUE = 1e15
+MAX_VARIANCE = MAX_VALUE**2
+
+
+def check_join(name: str, samples: int, test_samples: int) -> None:
+    if not is_client_name(name):
+        raise invalid(f"a client's name is 1 to {MAX_NAME} printable characters")
+    if max(samples, test_samples) > MAX_SAMPLES:
+        raise invalid(f"a client holds at most {MAX_SAMPLES} samples")
+
+
+def check_manifest(manifest: Manifest, config: Config) -> None:
+    """For the first manifest, which all later ones must equal."""
+    if not manifest.names(Role.TRAINED):
+        raise invalid("the model has no trained tensor")
+    if layout_of(manifest.entries).size > MAX_MODEL_BYTES:
+        raise invalid(f"a model is at most {MAX_MODEL_BYTES >> 30} GiB")
+    for name, (spec, role, _) in manifest.entries.items():
+        if not name.isprintable() or name == "__metadata__":
+            raise invalid(f"{name!r:.200} cannot name a tensor")
+        if role is not Role.CONSTANT and DTYPES[spec.dtype].kind != "f":
+            raise invalid(f"{name!r:.200} is {role}, so it must hold floating-point numbers")
+    if bool(manifest.layers) != config.norm.measures:
+        raise invalid(f"the measured layers do not fit the norm {config.method.norm}")
+    for layer, channels in manifest.layers.items():
+        for name in config.norm.layer_statistics(layer):
+            entry = manifest.entries.get(name)
+            if not entry or entry.role is not Role.STATISTIC or entry.spec.shape != (channels,):
+                raise invalid(f"the statistic {name!r:.200} of {channels} channels is missing")
+
+
+def check_layout(layout: Layout, entries: dict[str, Entry]) -> None:
+    if difference := layout_of(entries).difference(layout):
+        raise invalid(f"tensor {difference}")
+
+
+def check_loss(loss: float) -> None:
+    if not abs(loss) <= MAX_VALUE:
+        raise invalid(f"the loss is {loss}")
+
+
+def _check_range(name: str, values: Array, low: float, high: float) -> None:
+    if values.size:
+        least, most = float(values.min()), float(values.max())  # NaN if any value is.
+        if not math.isfinite(least) or not math.isfinite(most):
+            raise invalid(f"{name} is not finite")
+        if least < low or most > high:
+            worst = least if least < low else most
+            raise invalid(f"{name} holds {worst:g}, which is outside {low:g} to {high:g}")
+
+
+def check_tensors(arrays: Arrays, entries: dict[str, Entry]) -> float:
+    """Returns the length of the change that an update makes to the trained tensors."""
+    squares = 0.0
+    for name, entry in entries.items():
+        values = arrays[name]
+        if name.startswith(DELTA.key("")):
+            _check_range(repr(name), values, -MAX_CHANGE, MAX_CHANGE)
+            squares += float(np.square(values, dtype=np.float64).sum())
+        elif entry.variance:
+            _check_range(repr(name), values, 0, MAX_VARIANCE)
+        else:
+            _check_range(repr(name), values, -MAX_VALUE, MAX_VALUE)
+    return math.sqrt(squares)
+
+
+def check_statistics(statistics: Statistics, manifest: Manifest, held: int) -> None:
+    if not 1 <= statistics.samples <= held:
+        raise invalid(f"{statistics.samples} samples were measured, of {held} held")
+    if strays := statistics.layers.keys() ^ manifest.layers.keys():
+        raise invalid(f"layer {min(strays)!r:.200} is missing or not expected")
+    for name, layer in statistics.layers.items():
+        channels = manifest.layers[name]
+        if any(v.shape != (channels,) for v in (layer.mean, layer.centred_squares, layer.share)):
+            raise invalid(f"layer {name!r} must have {channels} values in each field")
+        if not statistics.samples <= layer.count <= MAX_COUNT:
+            raise invalid(f"layer {name!r} has a count of {layer.count}")
+        _check_range(f"the mean of {name!r}", layer.mean, -MAX_VALUE, MAX_VALUE)
+        _check_range(f"the variance of {name!r}", layer.variance, 0, MAX_VARIANCE)
+        _check_range(f"the share of {name!r}", layer.share, 0, 1)
+
+
+def check_score(score: Score, held: int) -> None:
+    if not 1 <= score.samples <= held or score.correct > score.samples:
+        raise invalid(f"{score.correct} correct of {score.samples} scored, with {held} held")
+    check_loss(score.loss)

@@ -1,0 +1,106 @@
+"""Turns what the core did into log lines and metrics."""
+
+import structlog
+
+from fl_server.core import effects as notes
+from fl_server.core.federation import Federation, Phase
+from fl_server.core.records import Status, Version
+from fl_server.metrics import Metrics
+
+log = structlog.get_logger()
+
+
+class Reports:
+    def __init__(self, metrics: Metrics) -> None:
+        self._metrics = metrics
+        self._phase: Phase | None = None
+        self._phase_began = 0.0
+        self._missing = 0
+
+    def observe(self, core: Federation, effects: notes.Effects) -> None:
+        metrics, book = self._metrics, core.book
+        if self._phase is None:  # After a restart, show what the ledger knows.
+            metrics.planned.set(core.config.rounds)
+            for number in sorted(book.versions):
+                self._show(book.versions[number])
+        for note in effects.notes:
+            self._note(note, core.config.rounds)
+        metrics.clients.labels("online").set(len(core.fleet.online))
+        metrics.clients.labels("offline").set(len(book.clients) - len(core.fleet.online))
+        self._enter(core.phase, book.now)
+        if not book.run.started and (missing := core.rounds.missing()) != self._missing:
+            self._missing = missing
+            if missing:
+                log.info("waiting for clients", joined=len(book.clients), missing=missing)
+
+    def _enter(self, phase: Phase, now: float) -> None:
+        if phase is self._phase:
+            return
+        # Evaluation runs beside rounds, so its time is taken where it ends.
+        if self._phase not in (None, Phase.EVALUATION):
+            self._metrics.phase_seconds.labels(self._phase).observe(now - self._phase_began)
+        self._phase, self._phase_began = phase, now
+        for other in Phase:
+            self._metrics.phase.labels(other).set(other is phase)
+        if phase is Phase.OVER:
+            log.info("run over")
+
+    def _show(self, version: Version) -> None:
+        self._metrics.round.set(version.number)
+        if version.loss is not None:
+            self._metrics.loss.set(version.loss)
+        self._show_score(version)
+
+    def _show_score(self, version: Version) -> None:
+        if version.accuracy is not None and version.test_loss is not None:
+            self._metrics.accuracy.set(version.accuracy)
+            self._metrics.test_loss.set(version.test_loss)
+
+    def _note(self, note: notes.Note, rounds: int) -> None:
+        metrics = self._metrics
+        match note:
+            case notes.Moved(task, seconds):
+                if task.status is not Status.RECEIVED:
+                    metrics.tasks.labels(task.kind, task.status).inc()
+                elif seconds is not None:
+                    metrics.task_seconds.labels(task.kind).observe(seconds)
+                if task.detail:
+                    event = f"{task.kind} task {task.status}"
+                    log.warning(event, client=task.client, why=task.detail)
+            case notes.Committed(version):
+                self._show(version)
+                metrics.rounds.labels("committed").inc()
+                metrics.round_seconds.observe(version.seconds)
+                metrics.samples.inc(version.samples)
+                for staleness in version.updates.values():
+                    metrics.staleness.observe(staleness)
+                log.info(
+                    "round committed",
+                    round=version.number,
+                    of=rounds,
+                    applied=len(version.updates),
+                    samples=version.samples,
+                    loss=round(version.loss or 0, 4),
+                    seconds=round(version.seconds, 2),
+                    weights=version.weights[:12],
+                )
+            case notes.Abandoned(number, why):
+                metrics.rounds.labels("abandoned").inc()
+                log.warning("round abandoned", round=number, why=why)
+            case notes.Reviewed(version, seconds):
+                self._show_score(version)
+                metrics.phase_seconds.labels(Phase.EVALUATION).observe(seconds)
+                if version.accuracy is None:
+                    log.info("not evaluated", round=version.number, why="no client gave a score")
+                else:
+                    log.info(
+                        "evaluated",
+                        round=version.number,
+                        accuracy=round(version.accuracy, 4),
+                        samples=version.test_samples,
+                    )
+            case notes.Rested(client, seconds):
+                log.warning("client rested", client=client, seconds=seconds)
+            case notes.DiskLost(client):
+                metrics.lost_disks.inc()
+                log.warning("client has lost its stored state", client=client)

@@ -1,0 +1,59 @@
+"""Whether a state folder may go on under the settings given."""
+
+import hashlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from fedkeel.config import Config
+from fedkeel.errors import UserError
+from fl_server.ledger import Ledger
+
+# These change neither what a stored model means nor what a client must know.
+_FREE = ("rounds", "evaluation.", "limits.", "round.", "simulation.data", "simulation.processes")
+_NEVER_FREE = ("round.deterministic", "round.barrier")
+# In deterministic mode these decide the weights too.
+_DECISIVE = ("round.clients", "limits.")
+
+
+def stored_settings(config: Config) -> dict[str, Any]:
+    """The settings as the ledger keeps them: every default filled in, and no paths."""
+    settings = config.model_dump(mode="json")
+    settings["training"] |= {"lr": config.lr, "epochs": config.training.epochs or 1}
+    settings["simulation"]["data"] = None
+    if config.model.weights:
+        with open(config.model.weights, "rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        settings["model"]["weights"] = f"sha256:{digest}"
+    return settings
+
+
+def _flat(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items():
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def check_resume(folder: Path, config: Config) -> None:
+    """Refuse a folder that holds another federation. Nothing is written."""
+    with Ledger.reading(folder) as ledger:
+        if ledger is None:
+            return
+        run = ledger.run()
+        # Through Config, so that a key added since the ledger was made has its default.
+        before = dict(_flat(Config.model_validate(ledger.settings()).model_dump(mode="json")))
+    fixed = _NEVER_FREE + (_DECISIVE if config.round.deterministic and run.started else ())
+    for key, value in _flat(stored_settings(config)):
+        free = key.startswith(_FREE) and not key.startswith(fixed)
+        if value != before[key] and not free:
+            raise UserError(
+                f"{folder} holds another federation: its {key} is {before[key]!r:.120}, "
+                f"not {value!r:.120}; restore that setting to resume, or use a new folder"
+            )
+    if config.rounds < run.version:
+        raise UserError(
+            f"{folder} has already committed round {run.version}; "
+            f"set rounds to at least {run.version}, or use a new folder"
+        )

@@ -1,0 +1,224 @@
+"""The gRPC service: turns calls into events for the driver, and refusals into statuses."""
+
+import asyncio
+import hashlib
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from functools import lru_cache
+from typing import Any
+
+import grpc
+
+from fedkeel import transport, wire
+from fedkeel.blobs import DamagedBlob
+from fedkeel.config import MAX_CLIENTS
+from fedkeel.errors import Reason, Refusal, invalid
+from fedkeel.manifest import Manifest
+from fedkeel.tasks import Kind, Score
+from fedkeel.tensors import Array
+from fedkeel.v1 import federation_pb2 as pb
+from fedkeel.v1 import tensor_pb2
+from fedkeel.v1.federation_pb2_grpc import FederationServiceServicer
+from fl_server import door
+from fl_server.core.federation import Caller, Claim, Federation
+from fl_server.driver import Driver
+from fl_server.first_weights import check_fit
+from fl_server.guard import Guard
+from fl_server.metrics import Metrics
+from fl_server.uploads import Uploads, refusing
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+OFFER_S = 30
+MAX_REASON = 300
+
+
+class Service(FederationServiceServicer):
+    def __init__(
+        self,
+        federation: str,
+        driver: Driver,
+        metrics: Metrics,
+        first_weights: dict[str, Array] | None,
+    ) -> None:
+        self._federation = federation
+        self._driver = driver
+        self._config = driver.core.config
+        self._metrics = metrics
+        self._first_weights = first_weights
+        self._guard = Guard()
+        self._uploads = Uploads(driver, metrics)
+        self._open_blob = lru_cache(8)(driver.blobs.open)  # Each is hashed once, not per client.
+
+    @asynccontextmanager
+    async def _answering(self, context: Context) -> AsyncIterator[None]:
+        try:
+            yield
+        except Refusal as refusal:
+            self._metrics.refusals.labels(refusal.reason).inc()
+            name = ((transport.REFUSAL_KEY, f"REFUSAL_{refusal.reason.name}"),)
+            await context.abort(transport.STATUS[refusal.reason], str(refusal), name)
+        except (OSError, DamagedBlob) as error:
+            self._driver.fail(error)
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "the server's disk has failed")
+
+    @asynccontextmanager
+    async def _call(self, context: Context, given: pb.Caller) -> AsyncIterator[Caller]:
+        async with self._answering(context):
+            caller = self._caller(given)
+            joined = caller.client in self._driver.core.book.clients
+            with (self._guard.client(caller.client) if joined else self._guard.strangers).use():
+                yield caller
+
+    def _caller(self, given: pb.Caller) -> Caller:
+        if given.federation != self._federation:
+            raise Refusal(Reason.WRONG_FEDERATION, f"this is federation {self._federation}")
+        return Caller(given.client, given.incarnation)
+
+    @property
+    def _manifest(self) -> Manifest:
+        assert self._driver.core.book.manifest
+        return self._driver.core.book.manifest
+
+    async def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.DescribeResponse:
+        async with self._answering(context):
+            with self._guard.strangers.use():
+                if request.protocol != wire.PROTOCOL:
+                    why = f"the server speaks protocol {wire.PROTOCOL}, not {request.protocol}"
+                    raise Refusal(Reason.PROTOCOL, why)
+        return pb.DescribeResponse(
+            federation=self._federation,
+            settings=self._config.recipe_json(),
+            retry_s=self._config.round.lease_s / 4,
+        )
+
+    async def Join(self, request: pb.JoinRequest, context: Context) -> pb.JoinResponse:
+        async with self._call(context, request.caller) as caller:
+            samples, test_samples = request.samples, request.test_samples
+            door.check_join(caller.client, samples, test_samples)
+            manifest = wire.read_manifest(request.manifest)
+            if self._driver.core.book.manifest is None:
+                door.check_manifest(manifest, self._config)
+                if self._first_weights is not None:
+                    await asyncio.to_thread(check_fit, self._first_weights, manifest)
+            stored = request.stored_tasks[:2]
+            await self._driver.step(
+                lambda c: c.join(caller, manifest, samples, test_samples, stored)
+            )
+        return pb.JoinResponse()
+
+    async def Poll(self, request: pb.PollRequest, context: Context) -> pb.PollResponse:
+        driver = self._driver
+        async with self._call(context, request.caller) as caller:
+            # The waker is taken in the same step as the orders, so no news falls between them.
+            orders, news = await driver.step(
+                lambda c: (c.poll(caller), driver.waker(caller.client))
+            )
+            if not (orders.task or orders.over or orders.undecided_task != request.undecided_task):
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(transport.POLL_S):
+                        await news.wait()
+                orders = await driver.step(lambda core: core.orders(caller))
+        return wire.orders_message(orders)
+
+    async def Fetch(self, request: pb.FetchRequest, context: Context) -> None:  # type: ignore[override]
+        async with self._call(context, request.caller) as caller:
+            await self._driver.step(lambda core: core.check_fetch(caller, request.digest))
+            try:
+                await self._send(request, context)
+            except (FileNotFoundError, DamagedBlob) as error:
+                # Collected since, if the task has ended. If not, the blob is lost.
+                await self._driver.step(lambda core: core.check_fetch(caller, request.digest))
+                raise DamagedBlob(self._driver.blobs.folder / request.digest) from error
+
+    async def _send(self, request: pb.FetchRequest, context: Context) -> None:
+        blob = await asyncio.to_thread(self._open_blob, request.digest)
+        if request.offset > blob.layout.size:
+            raise invalid(f"the bundle has only {blob.layout.size} bytes")
+        await context.write(pb.FetchResponse(bundle=wire.bundle_message(blob.layout, blob.digest)))
+        for offset in range(request.offset, blob.layout.size, wire.CHUNK_BYTES):
+            data = await asyncio.to_thread(blob.read, offset, wire.CHUNK_BYTES)
+            await context.write(pb.FetchResponse(chunk=tensor_pb2.Chunk(offset=offset, data=data)))
+            self._metrics.bytes.labels("sent").inc(len(data))
+
+    async def SubmitStatistics(
+        self, request: pb.SubmitStatisticsRequest, context: Context
+    ) -> pb.SubmitStatisticsResponse:
+        async with self._call(context, request.caller) as caller:
+            self._metrics.bytes.labels("received").inc(request.statistics.ByteSize())
+            # Shielded, or a cancelled call would leave its staged file behind.
+            await asyncio.shield(self._receive_statistics(caller, request))
+        return pb.SubmitStatisticsResponse()
+
+    async def _receive_statistics(
+        self, caller: Caller, request: pb.SubmitStatisticsRequest
+    ) -> None:
+        driver = self._driver
+        # A repeat is known by the message's bytes; the blob, once made, by its own digest.
+        fingerprint = hashlib.sha256(request.statistics.SerializeToString()).hexdigest()
+        claim = Claim(request.task, Kind.STATISTICS, fingerprint)
+        if task := await driver.step(lambda core: core.admit(caller, claim)):
+            async with refusing(driver, caller, claim):
+                statistics = wire.read_statistics(request.statistics)
+                door.check_statistics(statistics, self._manifest, task.samples)
+            staged = await asyncio.to_thread(driver.blobs.stage, statistics.to_arrays())
+            await driver.step(lambda core: core.receive(caller, claim, staged.digest), [staged])
+
+    async def SubmitUpdate(  # type: ignore[override]
+        self, requests: AsyncIterator[pb.SubmitUpdateRequest], context: Context
+    ) -> None:
+        requests = aiter(requests)
+        async with self._answering(context):
+            first = None
+            with self._guard.strangers.use(), suppress(TimeoutError):
+                async with asyncio.timeout(OFFER_S):
+                    first = await anext(requests, None)
+            if first is None or not first.HasField("offer"):
+                raise invalid("an upload starts with an offer")
+        async with self._call(context, first.offer.caller) as caller:
+            await self._uploads.receive(caller, first.offer, requests, context.write)
+
+    async def SubmitEvaluation(
+        self, request: pb.SubmitEvaluationRequest, context: Context
+    ) -> pb.SubmitEvaluationResponse:
+        driver = self._driver
+        async with self._call(context, request.caller) as caller:
+            score = Score(request.samples, request.correct, request.loss)
+            claim = Claim(request.task, Kind.EVALUATION, repr(tuple(score)))
+            if task := await driver.step(lambda core: core.admit(caller, claim)):
+                async with refusing(driver, caller, claim):
+                    door.check_score(score, task.samples)
+                await driver.step(lambda core: core.receive(caller, claim, score=score))
+        return pb.SubmitEvaluationResponse()
+
+    async def FailTask(self, request: pb.FailTaskRequest, context: Context) -> pb.FailTaskResponse:
+        async with self._call(context, request.caller) as caller:
+            why = request.reason[:MAX_REASON]
+            self._open_blob.cache_clear()  # The cause may be a blob that has gone bad since.
+            await self._driver.step(lambda core: core.fail(caller, request.task, why))
+        return pb.FailTaskResponse()
+
+    async def Heartbeat(
+        self, request: pb.HeartbeatRequest, context: Context
+    ) -> pb.HeartbeatResponse:
+        response = pb.HeartbeatResponse(interval_s=self._config.round.lease_s / 4)
+        if not request.pulses:
+            return response
+        async with self._call(context, request.pulses[0].caller):
+            if len(request.pulses) > MAX_CLIENTS:
+                raise invalid(f"a heartbeat holds at most {MAX_CLIENTS} pulses")
+            pulses = [(self._caller(pulse.caller), pulse.task) for pulse in request.pulses]
+
+            def renew(core: Federation) -> None:
+                for caller, task in pulses:
+                    with suppress(Refusal):
+                        if not core.heartbeat(caller, task) and task:
+                            response.ended_tasks.append(task)
+
+            await self._driver.step(renew)
+        return response
+
+    async def Leave(self, request: pb.LeaveRequest, context: Context) -> pb.LeaveResponse:
+        async with self._call(context, request.caller) as caller:
+            await self._driver.step(lambda core: core.leave(caller))
+        return pb.LeaveResponse()
