@@ -1,0 +1,1 @@
+"""The client daemon. It dials out, and its data never leaves it."""

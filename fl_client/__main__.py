@@ -1,0 +1,3 @@
+from fl_client.cli import app
+
+app(prog_name="fl-client")

@@ -1,0 +1,138 @@
+"""A client process. It hosts one client on a device, or many in a simulation, in the same way."""
+
+import asyncio
+import secrets
+import signal
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import structlog
+import torch
+
+from fedkeel.errors import Reason, Refusal, UserError
+from fedkeel.monitoring import serve_metrics
+from fedkeel.transport import Address
+from fedkeel.v1 import federation_pb2 as pb
+from fl_client import images
+from fl_client.folders import Sample
+from fl_client.link import CALL_S, Description, Link
+from fl_client.member import Member
+from fl_client.metrics import Metrics
+from fl_client.outbox import Outbox
+from fl_client.workshop import Holdings, Workshop
+
+log = structlog.get_logger()
+
+_CURES = {
+    Reason.PROTOCOL: "install the server's version of Fedkeel",
+    Reason.WRONG_FEDERATION: "the server now runs another federation, so use a new --state folder",
+    Reason.MODEL_MISMATCH: (
+        "this client's model differs from the server's, so check the server's [model] settings "
+        "and install its version of Fedkeel"
+    ),
+    Reason.SUPERSEDED: "give each client its own --id",
+    Reason.NOT_JOINED: "start this client again",
+}
+
+
+class Tenant(NamedTuple):
+    """A client to host. `samples` gives its training and test samples under a class list."""
+
+    name: str
+    state: Path
+    samples: Callable[[Sequence[str]], tuple[Sequence[Sample], Sequence[Sample]]]
+
+
+@dataclass(frozen=True)
+class Options:
+    server: Address
+    device: torch.device
+    threads: int | None = None
+    metrics: Address | None = None
+    stay: bool = False
+
+
+async def host(tenants: Sequence[Tenant], options: Options) -> None:
+    """Run until the run is over or a signal comes."""
+    task = asyncio.current_task()
+    assert task
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+    try:
+        await _Host(tenants, options).run()
+    except asyncio.CancelledError:
+        log.info("stopped")
+    except Refusal as refusal:
+        cure = _CURES.get(refusal.reason, "check this client's data and flags")
+        raise UserError(f"the server refused this client: {refusal}; {cure}") from None
+
+
+class _Host:
+    def __init__(self, tenants: Sequence[Tenant], options: Options) -> None:
+        self._tenants = [(tenant, Outbox(tenant.state, tenant.name)) for tenant in tenants]
+        self._options = options
+        self._metrics = Metrics()
+        if options.metrics:
+            address = serve_metrics(self._metrics.registry, options.metrics)
+            log.info("serving metrics", address=str(address))
+        self._link = Link(options.server, self._metrics)
+
+    async def run(self) -> None:
+        link = self._link
+        try:
+            description = await link.describe()
+            while True:
+                await self._take_part(description)
+                log.info("run over")
+                if not self._options.stay:
+                    return
+                finished = description
+                while description == finished:
+                    await asyncio.sleep(link.retry_s)
+                    description = await link.describe()
+        finally:
+            await link.close()
+
+    async def _take_part(self, description: Description) -> None:
+        federation, recipe = description
+        options, size = self._options, recipe.model.image_size
+        labelled = [tenant.samples(recipe.model.classes or ()) for tenant, _ in self._tenants]
+        for _, outbox in self._tenants:
+            outbox.enter(federation, move_on=options.stay)
+        everything = []
+        for (tenant, outbox), (train, test) in zip(self._tenants, labelled, strict=True):
+            caller = pb.Caller(
+                federation=federation, client=tenant.name, incarnation=secrets.randbits(63)
+            )
+            data = [await asyncio.to_thread(images.load, part, size) for part in (train, test)]
+            everything.append(Holdings(caller, data[0], data[1], outbox))
+
+        workshop = Workshop(recipe, options.device, options.threads, self._link, self._metrics)
+        members = [Member(holdings, self._link, workshop, self._metrics) for holdings in everything]
+        try:
+            async with asyncio.TaskGroup() as group:
+                beating = group.create_task(self._beat(members))
+                await asyncio.wait([group.create_task(member.run()) for member in members])
+                beating.cancel()
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        finally:
+            workshop.close()
+
+    async def _beat(self, members: list[Member]) -> None:
+        link = self._link
+        interval = link.retry_s
+
+        async def beat() -> pb.HeartbeatResponse:
+            pulses = [pb.Pulse(caller=m.caller, task=m.task) for m in members if m.joined]
+            return await link.stub.Heartbeat(pb.HeartbeatRequest(pulses=pulses), timeout=CALL_S)
+
+        while True:
+            await asyncio.sleep(interval)
+            answer = await link.call(beat)
+            interval = max(0.05, answer.interval_s)
+            for member in members:
+                if member.task in answer.ended_tasks:
+                    member.stop_work()

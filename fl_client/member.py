@@ -1,0 +1,147 @@
+"""The one driver of a client's core: it carries out each effect, in order."""
+
+import asyncio
+import threading
+from functools import partial
+from typing import Any
+
+import structlog
+
+from fedkeel import transport, wire
+from fedkeel.blobs import DamagedBlob
+from fedkeel.command import one_line
+from fedkeel.errors import Reason, Refusal
+from fedkeel.moments import Statistics
+from fedkeel.tasks import Kind, Score
+from fedkeel.v1 import federation_pb2 as pb
+from fl_client import core
+from fl_client.link import CALL_S, Link
+from fl_client.metrics import Metrics
+from fl_client.workshop import Holdings, Workshop
+
+log = structlog.get_logger()
+
+# These end a task. Any other refusal ends the client.
+_TASK_REFUSALS = (
+    Reason.UNKNOWN_TASK,
+    Reason.STATISTICS_REQUIRED,
+    Reason.TASK_ENDED,
+    Reason.STALE,
+    Reason.CONFLICT,
+    Reason.INVALID,
+)
+
+
+class Member:
+    """One logical client."""
+
+    def __init__(
+        self, holdings: Holdings, link: Link, workshop: Workshop, metrics: Metrics
+    ) -> None:
+        self.caller = holdings.caller
+        self.joined = False
+        self.task = 0  # The one being worked on.
+        self._holdings = holdings
+        self._outbox = holdings.outbox
+        self._link = link
+        self._workshop = workshop
+        self._metrics = metrics
+        self._stop = threading.Event()
+        self._kind = Kind.TRAINING  # Of the last task; an outbox found on disk holds an update.
+
+    def stop_work(self) -> None:
+        self._stop.set()
+
+    async def run(self) -> None:
+        """Take part until the run is over."""
+        effects, outcome = core.take_part(self._outbox.journal), None
+        try:
+            while True:
+                try:
+                    effect = effects.send(outcome)
+                except StopIteration:
+                    break
+                outcome = await self._carry_out(effect)
+            await asyncio.to_thread(self._outbox.save, self._outbox.journal, over=True)
+        finally:
+            self.stop_work()
+            if self.joined:
+                self.joined = False
+                await self._link.leave(self.caller)
+
+    async def _carry_out(self, effect: core.Effect) -> Any:
+        link, stub = self._link, self._link.stub
+        match effect:
+            case core.Join(stored_tasks):
+                await self._join(stored_tasks)
+            case core.Poll(undecided):
+                poll = pb.PollRequest(caller=self.caller, undecided_task=undecided)
+                timeout = transport.POLL_S + CALL_S
+                return wire.read_orders(await link.call(lambda: stub.Poll(poll, timeout=timeout)))
+            case core.Work(task):
+                self.task, self._kind, self._stop = task.id, task.kind, threading.Event()
+                result = await self._workshop.do(self._holdings, effect, self._stop)
+                self.task = 0
+                if result is None:
+                    self._metrics.tasks.labels(task.kind, "cancelled").inc()
+                return result
+            case core.Submit():
+                self._metrics.tasks.labels(self._kind, await self._submit(effect)).inc()
+            case core.Save(journal):
+                await asyncio.to_thread(self._outbox.save, journal)
+            case core.ReportLoss(task):
+                client = self.caller.client
+                log.error("personal state lost; starting it afresh", client=client, task=task)
+        return None
+
+    async def _join(self, stored_tasks: list[int]) -> None:
+        request = pb.JoinRequest(
+            caller=self.caller,
+            manifest=wire.manifest_message(self._workshop.manifest),
+            samples=len(self._holdings.train),
+            test_samples=len(self._holdings.test),
+            stored_tasks=stored_tasks,
+        )
+        await self._link.call(lambda: self._link.stub.Join(request, timeout=CALL_S))
+        self.joined = True
+        await asyncio.to_thread(self._outbox.save, self._outbox.journal)
+        log.info(
+            "joined",
+            client=self.caller.client,
+            federation=self.caller.federation,
+            samples=request.samples,
+            test_samples=request.test_samples,
+        )
+
+    async def _submit(self, submit: core.Submit) -> str:
+        """Returns the outcome, for the metrics."""
+        try:
+            await self._send(submit)
+        except DamagedBlob as error:
+            return await self._submit(core.Submit(submit.task, core.Failure(str(error))))
+        except Refusal as refusal:
+            if refusal.reason not in _TASK_REFUSALS:
+                raise
+            log.warning("result refused", client=self.caller.client, why=str(refusal))
+            return "refused"
+        return "failed" if isinstance(submit.result, core.Failure) else "acknowledged"
+
+    async def _send(self, submit: core.Submit) -> None:
+        link, stub, caller, task = self._link, self._link.stub, self.caller, submit.task
+        match submit.result:
+            case core.Upload() as upload:
+                await link.upload(caller, upload, partial(self._outbox.blobs.open, upload.digest))
+            case Statistics() as statistics:
+                message = wire.statistics_message(statistics)
+                moments = pb.SubmitStatisticsRequest(caller=caller, task=task, statistics=message)
+                await link.call(lambda: stub.SubmitStatistics(moments, timeout=CALL_S))
+                self._metrics.bytes.labels("sent").inc(message.ByteSize())
+            case Score(samples, correct, loss):
+                score = pb.SubmitEvaluationRequest(
+                    caller=caller, task=task, samples=samples, correct=correct, loss=loss
+                )
+                await link.call(lambda: stub.SubmitEvaluation(score, timeout=CALL_S))
+            case core.Failure(why):
+                log.warning("task failed", client=caller.client, why=why)
+                failure = pb.FailTaskRequest(caller=caller, task=task, reason=one_line(why[:1000]))
+                await link.call(lambda: stub.FailTask(failure, timeout=CALL_S))

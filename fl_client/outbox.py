@@ -1,0 +1,94 @@
+"""A client's state folder: its journal, and the blobs that the journal names."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field, TypeAdapter
+
+from fedkeel.blobs import Blobs
+from fedkeel.disk import check_format, make_folder, replace_file
+from fedkeel.errors import UserError
+from fedkeel.tensors import Arrays
+from fl_client.core import Journal
+
+FORMAT = 1
+JOURNAL = "journal.json"
+
+
+@dataclass(frozen=True)
+class _File:
+    federation: Annotated[str, Field(pattern="^[0-9a-f]{1,64}$")]
+    client: str
+    journal: Journal
+    over: bool
+
+
+_READER = TypeAdapter(_File)
+
+
+class Outbox:
+    """Reads the folder when made, and writes nothing until `save`."""
+
+    def __init__(self, folder: Path, client: str) -> None:
+        self.folder = folder
+        self.blobs = Blobs(folder / "tensors")
+        self.journal = Journal()
+        self._client = client
+        self._federation: str | None = None
+        self.over = False
+        path = folder / JOURNAL
+        if not path.exists():
+            return
+        try:
+            content = json.loads(path.read_bytes())
+            check_format(content["format"], FORMAT, path)
+            stored = _READER.validate_python(content)
+        except (ValueError, KeyError, TypeError):
+            raise UserError(
+                f"{path} is damaged; restore it, or remove the folder to start without its state"
+            ) from None
+        if stored.client != client:
+            raise UserError(
+                f"{folder} holds the state of client {stored.client!r}; "
+                "use that --id, or another --state folder"
+            )
+        self._federation, self.journal, self.over = stored.federation, stored.journal, stored.over
+
+    def enter(self, federation: str, move_on: bool) -> None:
+        """With `move_on`, a finished run's state is set aside for a new federation's."""
+        if self._federation not in (None, federation):
+            if not (move_on and self.over):
+                raise UserError(
+                    f"{self.folder} holds state from another federation ({self._federation}, and "
+                    f"the server's is {federation}); check --server, or use a new --state folder"
+                )
+            self._set_aside()
+        self._federation = federation
+
+    def _set_aside(self) -> None:
+        past = self.folder / "past" / str(self._federation)
+        make_folder(past)
+        # The journal goes last: after a crash in between, this runs again.
+        for path in (self.blobs.folder, self.folder / JOURNAL):
+            if path.exists():
+                path.replace(past / path.name)
+        self.journal, self.over = Journal(), False
+
+    def put(self, arrays: Arrays) -> str:
+        """Store a blob, for the next journal to name. No arrays are the digest ""."""
+        if not arrays:
+            return ""
+        staged = self.blobs.stage(arrays)
+        self.blobs.publish([staged])
+        return staged.digest
+
+    def save(self, journal: Journal, over: bool = False) -> None:
+        assert self._federation
+        make_folder(self.folder)
+        content = {"format": FORMAT, **asdict(_File(self._federation, self._client, journal, over))}
+        replace_file(self.folder / JOURNAL, json.dumps(content).encode())
+        self.journal, self.over = journal, over
+        self.blobs.keep_only(journal.digests)
+        self.blobs.drop_staged()
