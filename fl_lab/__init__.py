@@ -1,0 +1,1 @@
+"""The `fedkeel` command: the demo, local runs, history and export."""

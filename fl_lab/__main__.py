@@ -1,0 +1,3 @@
+from fl_lab.cli import app
+
+app(prog_name="fedkeel")

@@ -1,0 +1,55 @@
+"""The entry point of a local run's processes. Each ends when its parent does, however that ends.
+
+The parent sends one line of JSON on standard input, and then holds the pipe open.
+"""
+
+import asyncio
+import json
+import os
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+from fedkeel import command
+from fedkeel.transport import Address
+
+
+def _read_orders() -> Any:
+    def end_with_parent() -> None:
+        # The raw descriptor, because a thread that holds sys.stdin's lock spoils a normal exit.
+        os.read(0, 1)
+        os._exit(1)
+
+    line = sys.stdin.readline()
+    if not line.endswith("\n"):
+        os._exit(1)
+    threading.Thread(target=end_with_parent, daemon=True).start()
+    return json.loads(line)
+
+
+def _server() -> None:
+    from fl_server.cli import app
+
+    app(_read_orders(), prog_name="fl-server")
+
+
+def _clients() -> None:
+    from fl_client.devices import choose_device
+    from fl_client.folders import Sample
+    from fl_client.host import Options, Tenant, host
+
+    def tenant(name: str, state: str, train: list[Any], test: list[Any]) -> Tenant:
+        samples = [Sample(*sample) for sample in train], [Sample(*sample) for sample in test]
+        return Tenant(name, Path(state), lambda classes: samples)
+
+    orders = _read_orders()
+    with command.reporting():
+        command.start_logs(command.LogFormat.TEXT)
+        server = Address.parse(orders["server"], "the server's address")
+        options = Options(server, choose_device(orders["device"]), orders["threads"])
+        asyncio.run(host([tenant(*client) for client in orders["clients"]], options))
+
+
+if __name__ == "__main__":
+    {"server": _server, "clients": _clients}[sys.argv[1]]()

@@ -1,0 +1,85 @@
+"""Showing how far a run is: a bar on a terminal, and plain lines elsewhere."""
+
+import time
+from collections import deque
+from types import TracebackType
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from fl_server.core.records import Version
+
+_WINDOW = 30  # Rounds from which the time left is estimated.
+
+
+def duration(seconds: float) -> str:
+    minutes, whole = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours:
+        return f"{hours} h {minutes} min"
+    return f"{minutes} min {whole} s" if minutes else f"{whole} s"
+
+
+class RunProgress:
+    def __init__(self, label: str, rounds: int, done: int) -> None:
+        self._label = label
+        self._rounds = rounds
+        self._done = done
+        self._scored = done
+        self._marks: deque[tuple[float, int]] = deque(maxlen=_WINDOW)
+        self._console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+        self._bar = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(bar_width=20),
+            TextColumn("{task.fields[detail]}", markup=False),
+            console=self._console,
+            transient=True,
+            disable=not self._console.is_terminal,
+        )
+        self._task = self._bar.add_task(label, total=rounds, completed=done, detail="starting")
+
+    def __enter__(self) -> Self:
+        if not self._bar.disable:
+            self._bar.start()
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    @property
+    def first_wanted(self) -> int:
+        """The oldest version that may still have news."""
+        return self._scored + 1
+
+    def show(self, versions: list[Version]) -> None:
+        if versions and (newest := versions[-1]).number > self._done:
+            self._done = newest.number
+            detail = f"round {newest.number}/{self._rounds}  loss {newest.loss:.3f}"
+            if newest.number < self._rounds:
+                detail += f"  {duration(self._time_left(newest))} left"
+            self._bar.update(self._task, completed=newest.number, detail=detail)
+            if self._bar.disable:
+                self._console.print(f"{self._label} {detail}")
+        for version in versions:
+            if version.due:
+                break
+            self._scored = version.number
+            if version.accuracy is not None:
+                self._console.print(
+                    f"{self._label} round {version.number}/{self._rounds}  "
+                    f"accuracy {version.accuracy:.2%}"
+                )
+
+    def _time_left(self, newest: Version) -> float:
+        now = time.monotonic()
+        self._marks.append((now, newest.number))
+        then, number = self._marks[0]
+        pace = (now - then) / (newest.number - number) if newest.number > number else newest.seconds
+        return pace * (self._rounds - newest.number)

@@ -1,0 +1,162 @@
+"""`fedkeel run`: one real server process and some client processes, on loopback."""
+
+import json
+import re
+import shutil
+import signal
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import tomli_w
+
+from fedkeel.config import Config
+from fedkeel.disk import check_format, claim, replace_file
+from fedkeel.errors import UserError
+from fl_client.outbox import Outbox
+from fl_lab.history import SERVER
+from fl_lab.plan import Plan, cores, make_plan
+from fl_lab.processes import Child, ChildRefused
+from fl_lab.progress import RunProgress
+from fl_server.core.fleet import FAILURES_BEFORE_REST
+from fl_server.core.records import Run, Version
+from fl_server.first_weights import read_first_weights
+from fl_server.ledger import LEDGER, Ledger
+from fl_server.resume import check_resume
+
+FORMAT = 1
+_MARK, _SETTINGS, _CLIENTS, _LOGS = "run.json", "federation.toml", "clients", "logs"
+_OWN = (_MARK, _SETTINGS, SERVER, _CLIENTS, _LOGS)
+_WATCH_S = 0.2
+
+
+def run(config: Config, out: Path, device: str = "auto", metrics: str | None = None) -> Version:
+    """Run to the end, from wherever `out` has got to. Returns the last version."""
+    plan = make_plan(config)
+    read_first_weights(plan.config)
+    if device != "auto":
+        from fl_client.devices import choose_device
+
+        choose_device(device)
+    with claim(out):
+        check_resume(out / SERVER, plan.config)
+        fingerprint = plan.fingerprint()
+        fresh = _check_out(out, fingerprint)
+        if not _finished(out, plan):
+            replace_file(out / _MARK, json.dumps({"format": FORMAT, "data": fingerprint}).encode())
+            try:
+                _supervise(plan, out, device, metrics)
+            except ChildRefused:
+                if fresh and not _read(out, plan.config.rounds)[0].started:
+                    _remove_own(out)  # Bad input leaves nothing behind.
+                raise
+        return _read(out, plan.config.rounds)[1][-1]
+
+
+def _check_out(out: Path, fingerprint: str) -> bool:
+    """True if the folder holds no run yet."""
+    if not (out / _MARK).exists():
+        for name in (*_OWN, LEDGER):
+            if (out / name).exists():
+                raise UserError(
+                    f"{out} holds {name} from something else; choose another --out folder"
+                )
+        return True
+    try:
+        mark = json.loads((out / _MARK).read_bytes())
+        check_format(mark["format"], FORMAT, out / _MARK)
+        same = mark["data"] == fingerprint
+    except (ValueError, KeyError, TypeError):
+        raise UserError(
+            f"{out / _MARK} is not a Fedkeel run's; choose another --out folder"
+        ) from None
+    if not same:
+        raise UserError(
+            f"{out} holds a run on other data; restore simulation.data to resume, "
+            "or choose another --out folder"
+        )
+    return False
+
+
+def _remove_own(out: Path) -> None:
+    for name in reversed(_OWN):
+        if (out / name).is_dir():
+            shutil.rmtree(out / name)
+        else:
+            (out / name).unlink(missing_ok=True)
+
+
+def _read(out: Path, first: int) -> tuple[Run, list[Version]]:
+    with Ledger.reading(out / SERVER) as ledger:
+        return (ledger.run(), ledger.versions(first)) if ledger else (Run(), [])
+
+
+def _finished(out: Path, plan: Plan) -> bool:
+    """True if the last round is evaluated, and every client has stored its last verdict."""
+    last = _read(out, plan.config.rounds)[1]
+    outboxes = (Outbox(out / _CLIENTS / share.name, share.name) for share in plan.shares)
+    return bool(last and last[-1].reviewed) and all(outbox.over for outbox in outboxes)
+
+
+def _supervise(plan: Plan, out: Path, device: str, metrics: str | None) -> None:
+    config, groups = plan.config, plan.hosts()
+    settings = config.model_dump(exclude_unset=True)
+    replace_file(out / _SETTINGS, tomli_w.dumps(settings).encode(errors="replace"))
+    (out / _LOGS).mkdir(exist_ok=True)
+    before = _read(out, config.rounds)[0]
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+
+    with ExitStack() as stack:
+        label = config.method.norm
+        progress = stack.enter_context(RunProgress(label, config.rounds, max(before.version, 0)))
+        hosts = []
+        for index in range(len(groups)):
+            hosts.append(Child("clients", out / _LOGS / f"clients-{index}.log"))
+            stack.callback(hosts[-1].kill)
+        server = Child("server", out / _LOGS / "server.log")
+        stack.callback(server.stop)  # First, so that it does not see its clients go.
+        flags: dict[str, object] = {
+            "config": out / _SETTINGS,
+            "state": out / SERVER,
+            "listen": "127.0.0.1:0",
+        }
+        if metrics:
+            flags["metrics"] = metrics
+        server.send([f"--{flag}={value}" for flag, value in flags.items()])
+        address = _address(server)
+        for host, shares in zip(hosts, groups, strict=True):
+            clients = [(s.name, str(out / _CLIENTS / s.name), s.train, s.test) for s in shares]
+            threads = max(cores() // len(hosts), 1)
+            host.send({"server": address, "device": device, "threads": threads, "clients": clients})
+        _watch(out, config, server, hosts, progress, before)
+
+
+def _address(server: Child) -> str:
+    while not (found := re.search(r" listening address=(\S+) ", server.output())):
+        if not server.check():
+            raise UserError("the server stopped before it listened; run again")
+        time.sleep(_WATCH_S / 4)
+    return found[1]
+
+
+def _watch(
+    out: Path, config: Config, server: Child, hosts: list[Child], progress: RunProgress, before: Run
+) -> None:
+    # A fleet outlasts its failures, but here they will only repeat.
+    hopeless = FAILURES_BEFORE_REST * (1 if config.round.deterministic else config.round.clients)
+    while True:
+        serving = server.check()
+        hosting = [host.check() for host in hosts]
+        state, versions = _read(out, progress.first_wanted)
+        progress.show(versions)
+        failures = state.failures - (before.failures if state.version == before.version else 0)
+        if failures >= hopeless or (failures and state.attempt > before.attempt):
+            raise UserError(f"round {state.version + 1} keeps failing: {state.last_failure}")
+        if not serving or not any(hosting):
+            last = _read(out, config.rounds)[1]
+            if not (last and last[-1].reviewed):
+                raise UserError("a process was stopped from outside; run again to resume")
+            progress.show(_read(out, progress.first_wanted)[1])
+            return
+        time.sleep(_WATCH_S)
