@@ -8,6 +8,7 @@ from collections.abc import Generator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from fedkeel.errors import Reason
 from fedkeel.moments import Statistics
 from fedkeel.tasks import Assignment, Kind, Orders, Score
 
@@ -73,7 +74,7 @@ class Work(NamedTuple):
 
 
 class Submit(NamedTuple):
-    """Repeat until the server accepts or refuses. The next verdict says what follows."""
+    """Repeat until the server answers. Its outcome is None, or the Reason for a refusal."""
 
     task: int
     result: Upload | Statistics | Score | Failure
@@ -96,8 +97,9 @@ def take_part(journal: Journal) -> Generator[Effect, Any, None]:
     """Ends when the run is over and its last verdict is saved."""
     yield Join(journal.tasks)
     while True:
-        if journal.outbox:
-            yield Submit(journal.outbox.task, journal.outbox)
+        if journal.outbox and (yield Submit(journal.outbox.task, journal.outbox)) is Reason.CONFLICT:
+            journal = Journal(journal.applied)  # A copy of this client did the task differently.
+            yield Save(journal)
         orders: Orders = yield Poll(journal.candidate.task if journal.candidate else 0)
         if orders.applied_task not in journal.tasks:
             yield ReportLoss(orders.applied_task)

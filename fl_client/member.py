@@ -86,7 +86,7 @@ class Member:
                     self._metrics.tasks.labels(task.kind, "cancelled").inc()
                 return result
             case core.Submit():
-                self._metrics.tasks.labels(self._kind, await self._submit(effect)).inc()
+                return await self._submit(effect)
             case core.Save(journal):
                 await asyncio.to_thread(self._outbox.save, journal)
             case core.ReportLoss(task):
@@ -113,8 +113,7 @@ class Member:
             test_samples=request.test_samples,
         )
 
-    async def _submit(self, submit: core.Submit) -> str:
-        """Returns the outcome, for the metrics."""
+    async def _submit(self, submit: core.Submit) -> Reason | None:
         try:
             await self._send(submit)
         except DamagedBlob as error:
@@ -123,8 +122,11 @@ class Member:
             if refusal.reason not in _TASK_REFUSALS:
                 raise
             log.warning("result refused", client=self.caller.client, why=str(refusal))
-            return "refused"
-        return "failed" if isinstance(submit.result, core.Failure) else "acknowledged"
+            self._metrics.tasks.labels(self._kind, "refused").inc()
+            return refusal.reason
+        outcome = "failed" if isinstance(submit.result, core.Failure) else "acknowledged"
+        self._metrics.tasks.labels(self._kind, outcome).inc()
+        return None
 
     async def _send(self, submit: core.Submit) -> None:
         link, stub, caller, task = self._link, self._link.stub, self.caller, submit.task

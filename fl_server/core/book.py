@@ -8,7 +8,7 @@ from fedkeel.tasks import Kind
 from fl_server.core.effects import Effects, Moved
 from fl_server.core.records import MOVES, Client, Lane, Run, Snapshot, Status, Task, Version
 
-REMEMBERED_TASKS = 4  # Ended tasks kept per client, to give a repeated call the same answer.
+REMEMBERED_TASKS = 4  # Per client, besides its last applied: a repeat gets the same answer.
 KEPT_VERSIONS = 3
 
 
@@ -90,7 +90,9 @@ class Book:
         if status is not Status.RECEIVED:
             del self.live[task.id]
             own = self.tasks_of[task.client]
-            for old in [key for key in own if key not in self.live][:-REMEMBERED_TASKS]:
+            last_applied = self.clients[task.client].applied_task
+            ended = [key for key in own if key not in self.live and key != last_applied]
+            for old in ended[:-REMEMBERED_TASKS]:
                 del own[old]
                 self.effects.tasks[old] = None
 

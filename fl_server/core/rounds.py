@@ -248,14 +248,14 @@ class Rounds:
 
     def _apply(self, job: Commit, version: Version) -> None:
         book = self._book
-        for task in job.updates + job.moments:
-            book.move(task, Status.APPLIED)
         for task in job.updates:
             client = book.clients[task.client]
             client.applied_task, client.misses = task.id, 0
             client.applied += 1
             book.save(client)
             version.updates[task.client] = job.base.number - task.version
+        for task in job.updates + job.moments:
+            book.move(task, Status.APPLIED)
         version.samples = sum(task.samples for task in job.updates)
         version.loss = sum(task.loss * task.samples for task in job.updates) / version.samples
         version.attempts = book.run.attempt + 1

@@ -1,0 +1,19 @@
+"""Run many seeds: `python -m tests.simulation FIRST COUNT`. A single seed prints its events."""
+
+import sys
+from collections import Counter
+
+from tests.simulation.world import simulate
+
+first, count = map(int, sys.argv[1:])
+faults, failures = Counter(), 0
+for seed in range(first, first + count):
+    try:
+        faults += simulate(seed, trace=count == 1).faults
+    except Exception as error:
+        if count == 1:
+            raise
+        failures += 1
+        print(f"seed {seed}: {error!r}", flush=True)
+print(f"{count} seeds from {first}, {failures} failed; faults injected: {dict(sorted(faults.items()))}")
+sys.exit(bool(failures))

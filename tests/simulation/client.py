@@ -1,0 +1,183 @@
+"""The real client core, with a disk in memory and work that takes no arithmetic."""
+
+import math
+import zlib
+
+from fedkeel.errors import Reason, Refusal
+from fedkeel.tasks import Kind, Score
+from fl_client import core
+from fl_server.core.federation import Caller
+from tests.simulation.oracle import Deed
+from tests.support import toy
+
+RETRY_S, POLL_S = 5, 25
+
+
+class Disk:
+    def __init__(self, journal=None, blobs=()):
+        self.journal = journal or core.Journal()
+        self.blobs = dict(blobs)
+
+    def personal(self, digest):
+        return self.blobs[digest] if digest else ()
+
+
+class Call:
+    def __init__(self, process, method, *args):
+        self.process, self.caller, self.method, self.args = process, process.caller, method, args
+
+    def answer(self, outcome):
+        self.process.world.send(self.process.answered, self, outcome)
+
+
+class Process:
+    """One life of one client."""
+
+    def __init__(self, world, name, disk):
+        self.world, self.name, self.disk = world, name, disk
+        self.character = world.scenario.characters[name]
+        self.caller = Caller(name, world.random.getrandbits(60))
+        self.waiting = None  # The call or the work that it waits for.
+        self.task = self.deed = 0
+        self.alive, self.zombie, self.joined = True, False, False
+        self.asleep_until = 0
+        self.effects = core.take_part(disk.journal)
+        world.processes.append(self)
+        self.resume(None)
+
+    def resume(self, outcome):
+        self.waiting, self.task = None, 0
+        while self.waiting is None:
+            if self.world.happens("client_crash") and self.crash():
+                return
+            try:
+                effect = self.effects.send(outcome)
+            except StopIteration:
+                self.finish()
+                return
+            outcome = None
+            self.carry_out(effect)
+
+    def carry_out(self, effect):
+        match effect:
+            case core.Join(stored):
+                number = int(self.name[1:])
+                self.call("join", 10 + number, 5 * (number % 2), stored)
+            case core.Poll(undecided):
+                self.call("poll", undecided)
+            case core.Work():
+                self.work(effect)
+            case core.Submit(task, core.Upload() as upload):
+                self.call("submit", task, upload.version, *self.disk.blobs[upload.digest])
+            case core.Submit(task, core.Failure()):
+                self.call("fail", task)
+            case core.Submit(task, result):
+                self.call("submit", task, None, self.deed, result)
+            case core.Save(journal):
+                self.disk.journal, kept = journal, journal.digests
+                self.disk.blobs = {k: blob for k, blob in self.disk.blobs.items() if k in kept}
+            case core.ReportLoss():
+                self.world.oracle.reports[self.name] += 1
+
+    def call(self, method, *args):
+        self.waiting = Call(self, method, *args)
+        self.transmit(self.waiting)
+
+    def transmit(self, call):
+        if call is self.waiting:
+            if self.awake:
+                self.world.send(self.world.server.deliver, call)
+            self.world.after(POLL_S if call.method == "poll" else RETRY_S, self.transmit, call)
+
+    @property
+    def awake(self):
+        return self.world.now >= self.asleep_until
+
+    def answered(self, call, outcome):
+        if call is not self.waiting or not self.awake:
+            return
+        if call.method == "join":
+            self.joined = True
+            if self.character == "dead":
+                self.end()
+                self.world.finished.add(self.name)
+                return
+        if isinstance(outcome, Refusal) and outcome.reason is Reason.SUPERSEDED:
+            self.end()
+            if not self.zombie:  # Its supervisor starts it again.
+                self.world.after(1, Process, self.world, self.name, self.disk)
+        else:
+            self.resume(outcome.reason if isinstance(outcome, Refusal) else outcome)
+
+    def work(self, work):
+        self.waiting, self.task = work, work.task.id
+        seconds = self.world.random.uniform(0.1, 1.5)
+        if work.task.kind is Kind.TRAINING:
+            seconds *= 60 if self.character == "slow" else 4
+        if self.character != "hung":
+            self.world.after(seconds, self.complete, work)
+
+    def stop_work(self):
+        if self.character != "hung" and isinstance(self.waiting, core.Work):
+            self.world.after(0, self.abort, self.waiting)
+
+    def abort(self, work):
+        if work is self.waiting:
+            self.resume(None)
+
+    def complete(self, work):
+        if work is not self.waiting:
+            return
+        if not self.awake:
+            self.world.after(self.asleep_until - self.world.now + 0.01, self.complete, work)
+            return
+        world, task, personal = self.world, work.task, self.disk.personal(work.personal)
+        bad = self.character in ("wrong", "failing") or world.happens("bad_result")
+        if bad and (self.character == "failing" or world.random.random() < 0.3):
+            self.resume(core.Failure("failed"))
+            return
+        self.deed = world.oracle.record(Deed(self.name, task.id, task.bundles, personal))
+        # An honest result hangs on all that real work would, and on nothing else.
+        value = zlib.crc32(repr((self.name, task.bundles, len(personal))).encode()) / 2**32
+        norm = world.config.method.norm
+        if task.kind is Kind.STATISTICS:
+            wrong = bad and (self.character != "wrong" or world.random.random() < 0.3)
+            self.resume(toy.statistics(mean=value, squares=-1e9 if wrong else value))
+        elif task.kind is Kind.EVALUATION:
+            self.resume(Score(5, 6 if bad else 3, value))
+        else:
+            arrays = toy.update(math.nan if bad else value, norm, var=value)
+            if task.kind is Kind.INITIAL:
+                arrays = toy.first_weights(norm)
+                arrays["w"][0] = math.inf if bad else 0
+            self.disk.blobs[f"u{self.deed}"] = (self.deed, arrays)
+            self.disk.blobs[f"p{self.deed}"] = (*personal, self.deed)
+            self.resume(core.Trained(f"u{self.deed}", f"p{self.deed}", 1.0))
+
+    def end(self):
+        self.alive, self.waiting, self.task = False, None, 0
+        self.world.processes.remove(self)
+
+    def crash(self):
+        """True if this process is gone."""
+        world, disk = self.world, self.disk
+        if self.zombie:
+            self.end()
+            return True
+        if world.happens("zombie"):
+            self.zombie, disk = True, Disk(disk.journal, disk.blobs)
+        else:
+            self.end()
+            disk = Disk() if world.happens("lost_disk") else disk
+        world.oracle.losses[self.name] += disk is not self.disk
+        world.after(world.random.expovariate(1 / 8), Process, world, self.name, disk)
+        return not self.alive
+
+    def finish(self):
+        self.world.send(self.world.server.deliver, Call(self, "leave"))
+        self.end()
+        if not self.zombie:
+            journal = self.disk.journal
+            assert (journal.candidate, journal.outbox) == (None, None)
+            self.world.oracle.check_personal(self.name, self.disk.personal(journal.applied.digest))
+            self.world.finished.add(self.name)

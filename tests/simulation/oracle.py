@@ -1,0 +1,112 @@
+"""The guarantees, checked from outside the cores: against what clients did and the disk holds."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from fedkeel.tasks import Kind
+from fl_server.core.effects import Commit, Start
+from fl_server.core.federation import inputs
+from fl_server.core.records import MOVES, Status
+
+
+class Broken(AssertionError):
+    def __init__(self, guarantee, what):
+        super().__init__(f"guarantee {guarantee}: {what}")
+        self.guarantee = guarantee
+
+
+class Deed(NamedTuple):
+    """A piece of work, as it was really done. Its result carries its number."""
+
+    client: str
+    task: int
+    bundles: tuple
+    personal: tuple  # The deeds that its client's personal state reflected.
+
+
+class Oracle:
+    def __init__(self, config):
+        self.config = config
+        self.deeds = [None]
+        self.applied = defaultdict(list)  # Deeds in the model, by client.
+        self.losses = defaultdict(int)  # Disks really lost or copied.
+        self.reports = defaultdict(int)
+        self.acknowledged = {}  # Results that the server must still have, by task.
+        self.decided = set()
+        self.versions = {}
+
+    def record(self, deed):
+        self.deeds.append(deed)
+        return len(self.deeds) - 1
+
+    def acknowledge(self, task, fingerprint, disk):
+        if task not in self.decided:
+            self.acknowledged[task] = fingerprint
+            self.check_disk(disk)
+
+    def check_disk(self, disk):
+        for task, fingerprint in self.acknowledged.items():
+            row = disk.tasks.get(task)
+            if not (row and row.status is Status.RECEIVED and row.fingerprint == fingerprint):
+                raise Broken(2, f"task {task} was acknowledged, and the disk has {row}")
+            if row.digest and row.digest not in disk.blobs:
+                raise Broken(2, f"the result of task {task} is gone")
+        needed = [digest for row in disk.tasks.values() if row.status in MOVES for digest in row.bundles]
+        if newest := disk.versions.get(disk.run.version):
+            needed.append(newest.weights)
+        if not all(digest in disk.blobs for digest in needed):
+            raise Broken(2, "a model that is in use is gone")
+
+    def saved(self, effects, job):
+        """These effects have reached the disk; `job` is the one that they complete, if any."""
+        for note in effects.notes:
+            task = getattr(note, "task", None)
+            if task and task.status in (Status.APPLIED, Status.DISCARDED):
+                self.decided.add(task.id)
+                self.acknowledged.pop(task.id, None)
+        for number, version in effects.versions.items():
+            if self.versions.setdefault(number, version.weights) != version.weights:
+                raise Broken(1, f"version {number} was committed twice")
+        if isinstance(job, Commit):
+            if len(job.updates) < self.config.round.fewest:
+                raise Broken(5, "a round closed below its quorum")
+            for task in job.updates:
+                self._apply(int(task.fingerprint))
+                if job.base.number - task.version > self.config.round.max_staleness:
+                    raise Broken(1, f"task {task.id} was applied though it was too stale")
+
+    def _apply(self, number):
+        deed = self.deeds[number]
+        applied = self.applied[deed.client]
+        if any(self.deeds[other].task == deed.task for other in applied):
+            raise Broken(1, f"task {deed.task} was applied twice")
+        self.check_personal(deed.client, deed.personal)
+        applied.append(number)
+
+    def check_personal(self, client, personal):
+        applied = tuple(self.applied[client])
+        if personal == applied:
+            return
+        since_loss = self.losses[client] and personal == applied[len(applied) - len(personal) :]
+        if not (since_loss and self.reports[client]):
+            raise Broken(3, f"{client} reflects {personal}, but {applied} were applied")
+
+    def check_job(self, job):
+        if isinstance(job, Start):
+            return
+        moments = [task for task in inputs(job) if task.kind is Kind.STATISTICS]
+        under = {self.deeds[int(task.fingerprint)].bundles for task in moments}
+        if under - {(job.base.weights,)} or len({task.client for task in moments}) < len(moments):
+            raise Broken(4, f"moments under {under} are pooled for {job.base.weights}")
+
+    def check_model(self, arrays):
+        for name, values in arrays.items():
+            lowest = 0 if name.endswith("var") else -1e30
+            if not all(lowest <= value < 1e30 for value in values.tolist()):
+                raise Broken(4, f"{name} is {values}")
+
+    def check_memory(self, core, disk):
+        book = core.book
+        fleet = len(book.clients)
+        if len(book.live) > 5 * fleet or len(disk.tasks) > 10 * fleet or len(book.versions) > 10:
+            raise Broken(7, f"{len(book.live)} live tasks, and {len(disk.tasks)} stored")

@@ -1,0 +1,83 @@
+"""What a seed stands for: a federation, its clients' characters, and how often things go wrong."""
+
+import random
+from dataclasses import dataclass, replace
+
+from fedkeel.config import Config
+from tests.support import toy
+
+LEASE_S, DEADLINE_S = 12, 40
+CHARACTERS = ("dead", "hung", "wrong", "failing", "slow")
+
+
+@dataclass(frozen=True)
+class Faults:
+    """Chances: per message, per step of a process, or per tick."""
+
+    loss: float = 0
+    double: float = 0
+    delay: float = 0
+    server_crash: float = 0
+    client_crash: float = 0
+    bad_result: float = 0
+    lost_disk: float = 0  # Of client crashes.
+    zombie: float = 0  # Of client crashes: it lives on, and a copy of its disk is started too.
+    clock_jump: float = 0
+    sleep: float = 0
+
+
+@dataclass(frozen=True)
+class Scenario:
+    config: Config
+    characters: dict[str, str]  # By client. All but "honest" last for ever.
+    faults: Faults
+    faults_end: float
+
+    def calm(self):
+        return replace(self, faults=Faults(), faults_end=0)
+
+
+def make_scenario(seed):
+    draw = random.Random(f"scenario {seed}")
+    mode = draw.choice(["plain", "over", "barrier", "async", "deterministic"])
+    fleet = draw.randint(2, 5)
+    clients = draw.randint(1, min(fleet, 3))
+    quorum = draw.randint(1, clients)
+    rules = {
+        "clients": clients,
+        "quorum": quorum,
+        "lease_s": LEASE_S,
+        "deadline_s": DEADLINE_S,
+        "max_staleness": draw.randint(0, 2),
+    }
+    rules |= {
+        "plain": {},
+        "over": {"over_select": 1.5},
+        "barrier": {"barrier": True, "over_select": draw.choice([1, 1.5])},
+        "async": {"in_flight": draw.randint(1, fleet)},
+        "deterministic": {"deterministic": True, "roster": fleet, "barrier": draw.random() < 0.3},
+    }[mode]
+    exact = mode == "deterministic"
+    characters = {f"c{number}": "honest" for number in range(fleet)}
+    for name in draw.sample(sorted(characters), 0 if exact else draw.randint(0, fleet - quorum)):
+        characters[name] = draw.choice(CHARACTERS)
+
+    def sometimes(chance):
+        return chance * draw.random() if draw.random() < 0.6 else 0
+
+    faults = Faults(
+        loss=sometimes(0.2),
+        double=sometimes(0.2),
+        delay=sometimes(0.1),
+        server_crash=sometimes(0.015),
+        client_crash=sometimes(0.05),
+        bad_result=sometimes(0.2),
+        lost_disk=0 if exact else sometimes(0.3),
+        zombie=0 if exact else sometimes(0.4),
+        clock_jump=sometimes(0.1),
+        sleep=sometimes(0.1),
+    )
+    norm = draw.choice(["hbn", "hbn", "hbn", "bn"])
+    evaluation = {"every": draw.choice([0, 1, 2])}
+    config = toy.config(norm, rounds=draw.randint(2, 4), round=rules, evaluation=evaluation)
+    return Scenario(config, characters, faults, faults_end=draw.uniform(20, 150))

@@ -1,0 +1,186 @@
+"""The real core, door and arithmetic, on a disk in memory that a crash cuts off at any point."""
+
+import hashlib
+from copy import copy
+
+from fedkeel.errors import Refusal
+from fedkeel.moments import Statistics
+from fedkeel.tasks import Kind, Score
+from fl_server import door
+from fl_server.aggregation import Aggregation
+from fl_server.core.federation import Claim, Federation
+from fl_server.core.records import Run, Snapshot
+
+
+class Crash(Exception):
+    pass
+
+
+def frozen(record):
+    """A copy that later changes to the record do not reach."""
+    clone = object.__new__(type(record))
+    clone.__dict__ = {k: v.copy() if type(v) in (list, dict) else v for k, v in vars(record).items()}
+    return clone
+
+
+def digest_of(arrays):
+    parts = [name.encode() + array.tobytes() for name, array in sorted(arrays.items())]
+    return hashlib.blake2b(b"".join(parts), digest_size=6).hexdigest()
+
+
+class Disk:
+    def __init__(self):
+        self.run, self.manifest = Run(), None
+        self.clients, self.tasks, self.versions, self.blobs = {}, {}, {}, {}
+
+    def save(self, effects):
+        self.run = frozen(effects.run) if effects.run else self.run
+        self.manifest = effects.manifest or self.manifest
+        for table in ("clients", "tasks", "versions"):
+            rows = getattr(self, table)
+            for key, record in getattr(effects, table).items():
+                if record is None:
+                    rows.pop(key, None)
+                else:
+                    rows[key] = frozen(record)
+
+    def snapshot(self):
+        tables = ([*map(frozen, rows.values())] for rows in (self.clients, self.tasks, self.versions))
+        return Snapshot(frozen(self.run), copy(self.manifest), *tables)
+
+
+class Server:
+    def __init__(self, world):
+        self.world = world
+        self.disk = Disk()
+        self.boot()
+
+    def boot(self):
+        world = self.world
+        self.skew = world.random.uniform(0, 1000) - world.now  # A monotonic clock starts anywhere.
+        self.core = Federation(world.config, self.disk.snapshot(), world.now + self.skew)
+        self.polls = {}
+        world.oracle.check_disk(self.disk)
+
+    def step(self, event, job=None):
+        """As the driver does it: apply, publish blobs, commit, collect, and only then answer."""
+        core, disk, world = self.core, self.disk, self.world
+        self.staged = {}
+        core.at(world.now + self.skew)
+        try:
+            outcome = event(core)
+        except Refusal as refusal:
+            outcome = refusal
+        effects = core.settle()
+        self._may_crash()
+        if self.staged or effects.writes or effects.collect:
+            disk.blobs |= self.staged
+            self._may_crash()
+            disk.save(effects)
+            world.oracle.saved(effects, job)
+            self._may_crash()
+            if effects.collect:
+                pinned = core.book.pinned()
+                disk.blobs = {key: blob for key, blob in disk.blobs.items() if key in pinned}
+            world.oracle.check_disk(disk)
+            world.oracle.check_memory(core, disk)
+            self._may_crash()
+        for started in effects.jobs:
+            world.oracle.check_job(started)
+            world.after(world.random.uniform(0, 2), self.guarded, core, self._finish, started)
+        for name in sorted(effects.woken & self.polls.keys()):
+            world.after(0, self.guarded, core, self._end_poll, self.polls.pop(name))
+        return outcome
+
+    def _may_crash(self):
+        if self.world.happens("server_crash"):
+            raise Crash
+
+    def guarded(self, core, action, *args):
+        """Act, unless the server that was to act has died since."""
+        if core is not None and core is self.core:
+            try:
+                action(*args)
+            except Crash:
+                self.core = None
+                self.world.after(self.world.random.expovariate(1 / 5), self.boot)
+
+    def _stage(self, arrays):
+        digest = digest_of(arrays)
+        self.staged[digest] = arrays
+        return digest
+
+    def _finish(self, job):
+        def write(arrays):
+            self.world.oracle.check_model(arrays)
+            return self._stage(arrays)
+
+        work = Aggregation(self.world.config, self.disk.manifest, self.disk.blobs.__getitem__, write)
+        self.step(lambda core: core.done(job, work.run(job)), job)
+
+    def deliver(self, call):
+        self.guarded(self.core, getattr(self, call.method), call)
+
+    def join(self, call):
+        call.answer(self.step(lambda core: core.join(call.caller, self.world.manifest, *call.args)))
+
+    def poll(self, call):
+        orders = self.step(lambda core: core.poll(call.caller))
+        if isinstance(orders, Refusal) or orders.task or orders.over or orders.undecided_task != call.args[0]:
+            call.answer(orders)
+        elif self.core.orders(call.caller) != orders:
+            self._end_poll(call)
+        else:
+            self.polls[call.caller.client] = call
+
+    def _end_poll(self, call):
+        call.answer(self.step(lambda core: core.orders(call.caller)))
+
+    def fail(self, call):
+        call.answer(self.step(lambda core: core.fail(call.caller, call.args[0], "failed")))
+
+    def leave(self, call):
+        self.step(lambda core: core.leave(call.caller))
+
+    def submit(self, call):
+        task_id, version, deed, result = call.args
+        kind = {Statistics: Kind.STATISTICS, Score: Kind.EVALUATION}.get(type(result), Kind.TRAINING)
+        claim = Claim(task_id, kind, str(deed), version)
+        outcome = self.step(lambda core: self._receive(core, call.caller, claim, result))
+        if outcome is None:
+            self.world.oracle.acknowledge(task_id, claim.fingerprint, self.disk)
+        call.answer(outcome)
+
+    def _receive(self, core, caller, claim, result):
+        task, manifest = core.admit(caller, claim), core.book.manifest
+        if task is None:
+            return
+        try:
+            if task.kind is Kind.EVALUATION:
+                door.check_score(result, task.samples)
+            elif task.kind is Kind.STATISTICS:
+                door.check_statistics(result, manifest, task.samples)
+                result = result.to_arrays()
+            else:
+                initial = task.kind is Kind.INITIAL
+                door.check_tensors(result, manifest.shared() if initial else self.world.update_entries)
+        except Refusal as refusal:
+            core.refuse(caller, claim, str(refusal))
+        if task.kind is Kind.EVALUATION:
+            core.receive(caller, claim, score=result)
+        else:
+            core.receive(caller, claim, self._stage(result))
+
+    def beat(self, processes):
+        def renew(core):
+            ended = []
+            for process in processes:
+                try:
+                    if not core.heartbeat(process.caller, process.task) and process.task:
+                        ended.append(process)
+                except Refusal:
+                    pass
+            return ended
+
+        for process in self.step(renew):
+            process.stop_work()

@@ -1,0 +1,79 @@
+"""A federation in simulated time. Everything random comes from the seed, so a seed replays."""
+
+import heapq
+import itertools
+import random
+from collections import Counter
+
+from tests.simulation.client import Disk, Process
+from tests.simulation.oracle import Broken, Oracle
+from tests.simulation.scenario import DEADLINE_S, LEASE_S, make_scenario
+from tests.simulation.server import Server
+from tests.support import toy
+
+# Once faults stop, each round and each evaluation may cost a few deadlines, and a rest may remain.
+RECOVERY_S = 40 * DEADLINE_S
+
+
+class World:
+    def __init__(self, scenario, seed, trace=False):
+        self.scenario, self.config = scenario, scenario.config
+        self.manifest = toy.manifest(self.config.method.norm)
+        self.update_entries = self.manifest.update(self.config.channels)
+        self.random = random.Random(seed)
+        self.now = 0.0
+        self.faults = Counter()
+        self.trace = trace
+        self.oracle = Oracle(self.config)
+        self.processes, self.finished = [], set()
+        self._chances = vars(scenario.faults)
+        self._events, self._order = [], itertools.count()
+        self.server = Server(self)
+        for name in scenario.characters:
+            self.after(self.random.uniform(0, 10), Process, self, name, Disk())
+        self.after(0, self._tick)
+
+    def happens(self, fault):
+        if self.now < self.scenario.faults_end and self.random.random() < self._chances[fault]:
+            self.faults[fault] += 1
+            return True
+        return False
+
+    def after(self, seconds, action, *args):
+        heapq.heappush(self._events, (self.now + seconds, next(self._order), action, args))
+
+    def send(self, action, *args):
+        """A message: it may be lost, doubled or held up, and so overtaken."""
+        for _ in range(0 if self.happens("loss") else 1 + self.happens("double")):
+            self.after(self.random.random() * (60 if self.happens("delay") else 0.2), action, *args)
+
+    def _tick(self):
+        self.after(LEASE_S / 4, self._tick)
+        if self.happens("clock_jump"):
+            self.server.skew += self.random.choice([-5, LEASE_S, 10 * DEADLINE_S])
+        if self.processes and self.happens("sleep"):
+            self.random.choice(self.processes).asleep_until = self.now + self.random.uniform(0, 90)
+        beating = [p for p in self.processes if p.joined and p.awake and not self.happens("loss")]
+        self.server.guarded(self.server.core, self.server.beat, beating)
+
+    def run(self):
+        owed = {name for name, kind in self.scenario.characters.items() if kind != "hung"}
+        while not (owed <= self.finished and self.server.core and self.server.core.over):
+            self.now, _, action, args = heapq.heappop(self._events)
+            if self.now > self.scenario.faults_end + RECOVERY_S:
+                raise Broken(5, f"stuck at version {self.server.disk.run.version}")
+            if self.trace:
+                shown = [getattr(arg, "__name__", None) or getattr(arg, "__dict__", arg) for arg in args]
+                print(f"{self.now:8.2f} {action.__qualname__} {shown!r:.300}")
+            action(*args)
+        return self
+
+
+def simulate(seed, trace=False):
+    scenario = make_scenario(seed)
+    world = World(scenario, seed, trace).run()
+    if scenario.config.round.deterministic:
+        calm = World(scenario.calm(), -seed - 1).run()
+        if calm.oracle.versions != world.oracle.versions:
+            raise Broken(6, "the weights differ from a calm run's")
+    return world

@@ -1,0 +1,157 @@
+"""Real Fedkeel processes for tests, and waiting on what they do."""
+
+import json
+import re
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from pathlib import Path
+
+import tomli_w
+from prometheus_client.parser import text_string_to_metric_families
+
+from fl_lab.demo import CLASSES
+from fl_lab.history import as_json, state_folder
+from fl_server.ledger import Ledger
+
+BIN = Path(sys.executable).parent
+# Every server in the tests runs with torch made unimportable.
+SERVER = "import sys; sys.modules['torch'] = None; {}; from fl_server.cli import app; app()"
+
+
+def wait_until(condition, what="the condition", timeout=120):
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what}"
+        time.sleep(0.02)
+    return value
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return f"127.0.0.1:{listener.getsockname()[1]}"
+
+
+def write_config(path, **tables):
+    model = {"name": "simple-cnn", "classes": list(CLASSES)} | tables.pop("model", {})
+    path.write_text(tomli_w.dumps({**tables, "model": {k: v for k, v in model.items() if v}}))
+    return path
+
+
+def history(folder):
+    with Ledger.reading(state_folder(folder)) as ledger:
+        return [json.loads(as_json(version)) for version in ledger.versions()] if ledger else []
+
+
+def digests(folder):
+    return [row["weights"] for row in history(folder)]
+
+
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def scrape(address):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with opener.open(f"http://{address}/metrics", timeout=10) as page:
+        families = list(text_string_to_metric_families(page.read().decode()))
+    return {
+        (sample.name, *sample.labels.values()): sample.value
+        for family in families
+        for sample in family.samples
+    }
+
+
+def fedkeel(*args, **options):
+    command = [BIN / "fedkeel", *map(str, args)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=280, **options)
+
+
+class Process:
+    def __init__(self, command, log):
+        self.command = [str(word) for word in command]
+        self.log = log
+        self.start()
+
+    def start(self):
+        with self.log.open("ab") as file:
+            self._from = file.tell()
+            self.popen = subprocess.Popen(self.command, stdout=file, stderr=file)
+
+    @property
+    def output(self):
+        """Since it was last started."""
+        return self.log.read_bytes()[self._from :].decode()
+
+    @property
+    def running(self):
+        return self.popen.poll() is None
+
+    def expect(self, pattern):
+        def found():
+            running = self.running
+            match = re.search(pattern, self.output)
+            assert match or running, f"it ended without {pattern!r}:\n{self.output}"
+            return match
+
+        return wait_until(found, pattern)
+
+    @property
+    def address(self):
+        return self.expect(r"listening address=(\S+) ")[1]
+
+    @property
+    def metrics(self):
+        return scrape(self.expect(r"serving metrics address=(\S+)\n")[1])
+
+    def wait(self):
+        return self.popen.wait(200)
+
+    def finish(self):
+        assert self.wait() == 0, self.output
+        assert "Traceback" not in self.output, self.output
+
+    def error(self):
+        """The one line with which it must fail."""
+        assert self.wait() == 1, self.output
+        lines = [line for line in self.output.splitlines() if "[info]" not in line]
+        assert len(lines) == 1, self.output
+        assert lines[0].startswith("error: "), self.output
+        return lines[0]
+
+    def kill(self):
+        self.popen.kill()
+        self.popen.wait()
+
+
+class Daemons:
+    """Starts processes with their state under `folder`, and kills what is left of them."""
+
+    def __init__(self, folder, logs):
+        self.folder = folder
+        self.state = folder / "server"
+        self._logs = logs
+        self._started = []
+
+    def start(self, *command):
+        self._started.append(Process(command, self._logs / f"{len(self._started)}.log"))
+        return self._started[-1]
+
+    def server(self, *flags, listen="127.0.0.1:0", prelude="pass", prefix=(), **settings):
+        config = write_config(self._logs / f"{len(self._started)}.toml", **settings)
+        return self.start(
+            *(*prefix, sys.executable, "-c", SERVER.format(prelude)),
+            *("--config", config, "--state", self.state, "--listen", listen, *flags),
+        )
+
+    def client(self, address, name, data, *flags, prefix=()):
+        return self.start(
+            *(*prefix, BIN / "fl-client", "--server", address, "--id", name),
+            *("--data", data, "--state", self.folder / name, *flags),
+        )
+
+    def close(self):
+        for process in self._started:
+            process.kill()

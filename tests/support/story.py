@@ -1,0 +1,99 @@
+"""The server's core with no driver: each line of a test is one thing that happens."""
+
+from copy import deepcopy
+
+from fedkeel.tasks import Kind, Score
+from fl_server.core.effects import Product
+from fl_server.core.federation import Caller, Claim, Federation
+from fl_server.core.records import Snapshot
+from tests.support import toy
+
+
+class Story:
+    def __init__(self, names, norm="hbn", rounds=10, every=0, samples=None, tests=None, **rules):
+        rules.setdefault("roster", len(names))
+        self.config = toy.config(norm, rounds=rounds, round=rules, evaluation={"every": every})
+        self.core = Federation(self.config, Snapshot(), 0)
+        self.now = 0
+        self.silent = set()
+        self.jobs, self.notes = [], []
+        self.versions = {}
+        self.look_ahead = False
+        for name in names:
+            self.join(name, (samples or {}).get(name, 10), (tests or {}).get(name, 0))
+        self.do(names[0], Kind.INITIAL)
+
+    def join(self, name, samples=10, tests=0):
+        self.core.join(Caller(name, 1), toy.manifest(self.config.method.norm), samples, tests, [])
+        self.settle()
+
+    def settle(self):
+        while True:
+            effects = self.core.settle()
+            self.notes += effects.notes
+            self.versions |= effects.versions
+            if not effects.jobs:
+                return
+            for job in effects.jobs:
+                self.jobs.append(deepcopy(job))
+                number = self.core.book.run.version + 1
+                sent = f"ahead{number}" if self.look_ahead else f"w{number}"
+                self.core.done(job, Product(f"w{number}", sent, "", f"s{len(self.jobs)}"))
+
+    def wait(self, seconds):
+        """Time passes, and all but the silent clients keep their leases."""
+        for _ in range(seconds):
+            self.now += 1
+            self.core.at(self.now)
+            for name in self.core.book.clients.keys() - self.silent:
+                self.core.heartbeat(Caller(name, 1), 0)
+            self.settle()
+
+    def orders(self, name):
+        return self.core.orders(Caller(name, 1))
+
+    def poll(self, name):
+        self.core.poll(Caller(name, 1))
+        self.settle()
+        return self.orders(name)
+
+    def holders(self, kind=None):
+        tasks = {name: self.orders(name).task for name in sorted(self.core.book.clients)}
+        return [name for name, task in tasks.items() if task and kind in (None, task.kind)]
+
+    def submit(self, name, task, score=None):
+        kind = Kind.TRAINING if task.kind is Kind.INITIAL else task.kind
+        claim = Claim(task.id, kind, f"r{task.id}", task.version)
+        self.core.receive(Caller(name, 1), claim, f"r{task.id}", score=score)
+        self.settle()
+
+    def do(self, name, kind, correct=0):
+        task = self.poll(name).task
+        assert task, f"{name} has no task"
+        assert task.kind is kind
+        held = self.core.book.clients[name].test_samples
+        self.submit(name, task, Score(held, correct, 1.0) if kind is Kind.EVALUATION else None)
+        return task
+
+    def train(self, *names):
+        for name in names:
+            if self.poll(name).task.kind is Kind.STATISTICS:
+                self.do(name, Kind.STATISTICS)
+            task = self.do(name, Kind.TRAINING)
+        return task
+
+    def fail(self, name):
+        self.core.fail(Caller(name, 1), self.poll(name).task.id, "out of memory")
+        self.settle()
+
+    @property
+    def version(self):
+        return self.core.book.run.version
+
+    @property
+    def applied(self):
+        """Staleness by client, in the last commit."""
+        return self.core.book.current.updates
+
+    def noted(self, kind):
+        return [note for note in self.notes if isinstance(note, kind)]
