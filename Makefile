@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 TOOLS := .venv/proto/bin
 STUBS := common
+SEEDS ?= 10000
 
-.PHONY: help demo test lint format proto proto-check
+.PHONY: help demo test test-network simulate lint format proto proto-check
 
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-12s %s\n", $$1, $$2}' Makefile
@@ -13,6 +14,12 @@ demo: .venv/installed ## Train HBN and BN on the bundled sample
 
 test: .venv/developing ## Run the tests
 	$(BIN)/pytest -n 2 --dist worksteal
+
+test-network: .venv/developing ## Train across a bad network (needs root and iproute2)
+	$(BIN)/pytest -m network
+
+simulate: .venv/developing ## Run the fault simulation for SEEDS seeds
+	$(BIN)/python -m tests.simulation 0 $(SEEDS)
 
 lint: .venv/developing ## Run ruff, mypy and import-linter
 	$(BIN)/ruff check .

@@ -15,7 +15,6 @@ app = command.new_app()
 @app.command()
 def main(
     server: Annotated[str, typer.Option(metavar="HOST:PORT", help="The server to dial.")],
-    name: Annotated[str, typer.Option("--id", metavar="NAME", help="This client's own name.")],
     data: Annotated[
         Path,
         typer.Option(
@@ -23,6 +22,16 @@ def main(
         ),
     ],
     state: Annotated[Path, typer.Option(metavar="DIR", help="Where this client's state is kept.")],
+    name: Annotated[
+        str | None,
+        typer.Option(
+            "--id", metavar="NAME", help="This client's name, if no certificate gives it."
+        ),
+    ] = None,
+    invitation: Annotated[
+        str | None,
+        typer.Option(metavar="TEXT", envvar="FEDKEEL_INVITATION", help="From `fedkeel invite`."),
+    ] = None,
     device: Annotated[
         str, typer.Option(metavar="auto|cpu|cuda:N", help="Where to compute.")
     ] = "auto",
@@ -34,6 +43,9 @@ def main(
     ] = None,
     metrics: command.MetricsAddress = None,
     stay: Annotated[bool, typer.Option("--stay", help="After a run, wait for the next.")] = False,
+    tls_ca: command.TlsCa = None,
+    tls_cert: command.TlsCert = None,
+    tls_key: command.TlsKey = None,
     insecure: command.Insecure = False,
     log_format: command.Logs = command.LogFormat.TEXT,
 ) -> None:
@@ -41,29 +53,53 @@ def main(
     import asyncio
     from collections.abc import Sequence
 
+    from fedkeel.credentials import Credentials
     from fedkeel.disk import claim
     from fedkeel.transport import Address
     from fl_client.folders import Sample, label, scan
+    from fl_client.identity import IDENTITY, Identity
 
     def samples(classes: Sequence[str]) -> tuple[list[Sample], list[Sample]]:
         folder = scan(data)  # Again, since the server may have been a long time coming.
         return label(folder.train, classes), label(folder.test, classes)
 
     with command.reporting():
-        command.start_logs(log_format)
+        command.start_daemon(log_format)
         address = Address.parse(server, "--server")
-        if not (address.is_loopback or insecure):
-            raise UserError(f"{address} is not loopback; add --insecure to send plain text there")
-        if not is_client_name(name):
-            raise UserError(
-                f"--id {name!r} cannot be used; give 1 to {MAX_NAME} printable characters"
-            )
         scrape = Address.parse(metrics, "--metrics") if metrics else None
+        own = Credentials.from_flags(tls_ca, tls_cert, tls_key)
+        invited = Credentials.from_invitation(invitation) if invitation is not None else None
+        if own and invited:
+            raise UserError("both --invitation and --tls-cert are given; remove one")
         scan(data)
         with claim(state):
+            enrolled = not own and (invited or (state / IDENTITY).exists())
+            identity = Identity(state, invited) if enrolled else None
+            credentials = identity.credentials if identity else own
+            if not (credentials or address.is_loopback or insecure):
+                raise UserError(
+                    f"{address} is not loopback, and this client has no certificate; "
+                    "give an --invitation, or add --insecure for plain text"
+                )
+            name = _choose_name(name, credentials.name if credentials else None)
             # Last, because importing torch takes seconds.
             from fl_client.devices import choose_device
             from fl_client.host import Options, Tenant, host
 
-            options = Options(address, choose_device(device), threads, scrape, stay)
+            options = Options(
+                address, choose_device(device), threads, scrape, stay, identity or own
+            )
             asyncio.run(host([Tenant(name, state, samples)], options))
+
+
+def _choose_name(given: str | None, certified: str | None) -> str:
+    name = given if certified is None else certified
+    if name is None:
+        raise UserError("this client has no name; give --id NAME")
+    if given not in (None, name):
+        raise UserError(f"--id is {given!r}, but the certificate is for {name!r}; remove --id")
+    if not is_client_name(name):
+        raise UserError(
+            f"{name!r} cannot name a client; give printable text of 1 to {MAX_NAME} bytes"
+        )
+    return name

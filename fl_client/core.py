@@ -85,7 +85,7 @@ class Save(NamedTuple):
 
 
 class ReportLoss(NamedTuple):
-    """The server applied a task whose personal state is not on this disk."""
+    """The server has the update of a task whose personal state is not on this disk."""
 
     task: int
 
@@ -97,12 +97,15 @@ def take_part(journal: Journal) -> Generator[Effect, Any, None]:
     """Ends when the run is over and its last verdict is saved."""
     yield Join(journal.tasks)
     while True:
-        if journal.outbox and (yield Submit(journal.outbox.task, journal.outbox)) is Reason.CONFLICT:
+        if (
+            journal.outbox
+            and (yield Submit(journal.outbox.task, journal.outbox)) is Reason.CONFLICT
+        ):
             journal = Journal(journal.applied)  # A copy of this client did the task differently.
             yield Save(journal)
         orders: Orders = yield Poll(journal.candidate.task if journal.candidate else 0)
-        if orders.applied_task not in journal.tasks:
-            yield ReportLoss(orders.applied_task)
+        if missing := {orders.applied_task, orders.undecided_task} - {0, *journal.tasks}:
+            yield ReportLoss(max(missing))
         settled = _settle(journal, orders)
         if settled != journal:
             journal = settled

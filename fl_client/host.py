@@ -1,27 +1,34 @@
 """A client process. It hosts one client on a device, or many in a simulation, in the same way."""
 
 import asyncio
+import re
 import secrets
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import structlog
 import torch
+from pydantic import ValidationError
 
+from fedkeel import wire
+from fedkeel.config import Recipe
+from fedkeel.credentials import SERVER_NAME, Credentials
 from fedkeel.errors import Reason, Refusal, UserError
 from fedkeel.monitoring import serve_metrics
 from fedkeel.transport import Address
 from fedkeel.v1 import federation_pb2 as pb
 from fl_client import images
 from fl_client.folders import Sample
-from fl_client.link import CALL_S, Description, Link
+from fl_client.holdings import Holdings
+from fl_client.identity import Identity
+from fl_client.link import CALL_S, FIRST_RETRY_S, Line, Link
 from fl_client.member import Member
 from fl_client.metrics import Metrics
 from fl_client.outbox import Outbox
-from fl_client.workshop import Holdings, Workshop
+from fl_client.workshop import Workshop
 
 log = structlog.get_logger()
 
@@ -33,8 +40,14 @@ _CURES = {
         "and install its version of Fedkeel"
     ),
     Reason.SUPERSEDED: "give each client its own --id",
+    Reason.FORBIDDEN: "ask the federation's operator for a new invitation",
     Reason.NOT_JOINED: "start this client again",
 }
+
+
+class Description(NamedTuple):
+    federation: str
+    recipe: Recipe
 
 
 class Tenant(NamedTuple):
@@ -52,6 +65,7 @@ class Options:
     threads: int | None = None
     metrics: Address | None = None
     stay: bool = False
+    identity: Identity | Credentials | None = None  # From an invitation, or the operator's own.
 
 
 async def host(tenants: Sequence[Tenant], options: Options) -> None:
@@ -69,6 +83,19 @@ async def host(tenants: Sequence[Tenant], options: Options) -> None:
         raise UserError(f"the server refused this client: {refusal}; {cure}") from None
 
 
+async def _together(
+    main: Sequence[Coroutine[Any, Any, None]], beside: Coroutine[Any, Any, None]
+) -> None:
+    """Run all of `main` to their ends, with `beside` meanwhile. The first error stops them all."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            background = group.create_task(beside)
+            await asyncio.wait([group.create_task(work) for work in main])
+            background.cancel()
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+
+
 class _Host:
     def __init__(self, tenants: Sequence[Tenant], options: Options) -> None:
         self._tenants = [(tenant, Outbox(tenant.state, tenant.name)) for tenant in tenants]
@@ -77,23 +104,50 @@ class _Host:
         if options.metrics:
             address = serve_metrics(self._metrics.registry, options.metrics)
             log.info("serving metrics", address=str(address))
-        self._link = Link(options.server, self._metrics)
+        own = options.identity
+        self._identity = own if isinstance(own, Identity) else None
+        if isinstance(own, Identity):
+            self._link = Link(options.server, self._metrics, own.credentials, SERVER_NAME)
+        else:
+            self._link = Link(options.server, self._metrics, own)
 
     async def run(self) -> None:
-        link = self._link
         try:
-            description = await link.describe()
-            while True:
-                await self._take_part(description)
-                log.info("run over")
-                if not self._options.stay:
-                    return
-                finished = description
-                while description == finished:
-                    await asyncio.sleep(link.retry_s)
-                    description = await link.describe()
+            if self._identity:
+                await self._identity.enrol(self._link)
+                await _together([self._follow()], self._identity.keep_renewed(self._link))
+            else:
+                await self._follow()
         finally:
-            await link.close()
+            await self._link.close()
+
+    async def _follow(self) -> None:
+        """One run or, with --stay, one after another."""
+        description = await self._describe()
+        while True:
+            await self._take_part(description)
+            log.info("run over")
+            if not self._options.stay:
+                return
+            finished = description
+            while description == finished:
+                await asyncio.sleep(self._link.retry_s)
+                description = await self._describe()
+
+    async def _describe(self) -> Description:
+        link, request = self._link, pb.DescribeRequest(protocol=wire.PROTOCOL)
+        answer = await link.call(lambda line: line.federation.Describe(request, timeout=CALL_S))
+        link.retry_s = max(FIRST_RETRY_S, answer.retry_s)
+        if not re.fullmatch("[0-9a-f]{1,64}", answer.federation):
+            raise UserError(f"{link.address} gave no valid federation id; check --server")
+        try:
+            return Description(answer.federation, Recipe.model_validate_json(answer.settings))
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise UserError(
+                f"this client cannot follow the server's {'.'.join(map(str, first['loc']))} "
+                f"({first['msg']}); install the server's version of Fedkeel"
+            ) from None
 
     async def _take_part(self, description: Description) -> None:
         federation, recipe = description
@@ -112,12 +166,7 @@ class _Host:
         workshop = Workshop(recipe, options.device, options.threads, self._link, self._metrics)
         members = [Member(holdings, self._link, workshop, self._metrics) for holdings in everything]
         try:
-            async with asyncio.TaskGroup() as group:
-                beating = group.create_task(self._beat(members))
-                await asyncio.wait([group.create_task(member.run()) for member in members])
-                beating.cancel()
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
+            await _together([member.run() for member in members], self._beat(members))
         finally:
             workshop.close()
 
@@ -125,9 +174,11 @@ class _Host:
         link = self._link
         interval = link.retry_s
 
-        async def beat() -> pb.HeartbeatResponse:
+        async def beat(line: Line) -> pb.HeartbeatResponse:
             pulses = [pb.Pulse(caller=m.caller, task=m.task) for m in members if m.joined]
-            return await link.stub.Heartbeat(pb.HeartbeatRequest(pulses=pulses), timeout=CALL_S)
+            return await line.federation.Heartbeat(
+                pb.HeartbeatRequest(pulses=pulses), timeout=CALL_S
+            )
 
         while True:
             await asyncio.sleep(interval)

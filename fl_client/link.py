@@ -2,28 +2,23 @@
 
 import asyncio
 import random
-import re
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import suppress
-from typing import TYPE_CHECKING, NamedTuple, TypeVar, cast
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, TypeVar, cast
 
 import grpc
 import structlog
-from pydantic import ValidationError
 
-from fedkeel import transport, wire
-from fedkeel.blobs import Blob
-from fedkeel.config import Recipe
+from fedkeel import transport
+from fedkeel.credentials import Credentials
 from fedkeel.errors import Reason, Refusal, UserError
-from fedkeel.tensors import Array, Layout
 from fedkeel.transport import Address
-from fedkeel.v1 import federation_pb2 as pb
-from fedkeel.v1 import federation_pb2_grpc, tensor_pb2
-from fl_client.core import Upload
+from fedkeel.v1.federation_pb2_grpc import FederationServiceStub
+from fedkeel.v1.identity_pb2_grpc import IdentityServiceStub
 from fl_client.metrics import Metrics
 
 if TYPE_CHECKING:
     from fedkeel.v1.federation_pb2_grpc import FederationServiceAsyncStub
+    from fedkeel.v1.identity_pb2_grpc import IdentityServiceAsyncStub
 
 log = structlog.get_logger()
 
@@ -34,149 +29,121 @@ Answer = TypeVar("Answer")
 
 _REASONS = {f"REFUSAL_{reason.name}": reason for reason in Reason}
 _PASSING = (Reason.BUSY, Reason.DAMAGED_TRANSFER)
+# What gRPC says of a handshake that waiting will not mend.
+_MISMATCHES = {
+    "CERTIFICATE_VERIFY_FAILED": "is not certified by this client's authority; check --server",
+    "certificate signature failure": "is not certified by this client's authority; check --server",
+    "is not in peer certificate": "has a certificate for another name; dial it by that name",
+    "Hostname Verification": "has a certificate for another name; dial it by that name",
+    "WRONG_VERSION_NUMBER": "does not use TLS; check --server, or restart it with its authority",
+}
 
 
 class BrokenTransfer(Exception):
     """A stream ended early, without an error."""
 
 
-class DamagedDownload(Exception):
-    pass
-
-
-class Description(NamedTuple):
-    federation: str
-    recipe: Recipe
-
-
-def refusal_in(error: grpc.aio.AioRpcError) -> Refusal | None:
+def _refusal_in(error: grpc.aio.AioRpcError) -> Refusal | None:
     name = (error.trailing_metadata() or grpc.aio.Metadata()).get(transport.REFUSAL_KEY)
     reason = _REASONS.get(str(name))
     return Refusal(reason, error.details() or "") if reason else None
 
 
+class Line:
+    """A channel under one certificate, or none."""
+
+    def __init__(self, address: Address, credentials: Credentials | None, name: str | None) -> None:
+        options: list[tuple[str, int | str]] = [*transport.CLIENT_OPTIONS]
+        if address.is_loopback:  # A proxy that is set for the web cannot reach our own ports.
+            options.append(("grpc.enable_http_proxy", 0))
+        if name:
+            options.append(("grpc.default_authority", name))
+        if credentials:
+            authority, certificate, key = (text.encode() for text in credentials)
+            tls = grpc.ssl_channel_credentials(authority, key, certificate)
+            self.channel = grpc.aio.secure_channel(str(address), tls, options)
+        else:
+            self.channel = grpc.aio.insecure_channel(str(address), options)
+        self.federation = cast("FederationServiceAsyncStub", FederationServiceStub(self.channel))
+        self.identity = cast("IdentityServiceAsyncStub", IdentityServiceStub(self.channel))
+        self.calls = 0
+
+
 class Link:
-    def __init__(self, address: Address, metrics: Metrics) -> None:
-        self._address = address
-        self._metrics = metrics
-        # A proxy that is set for the web cannot reach this machine's own ports.
-        proxy = [("grpc.enable_http_proxy", 0)] if address.is_loopback else []
-        self._channel = grpc.aio.insecure_channel(str(address), transport.CLIENT_OPTIONS + proxy)
-        stub = federation_pb2_grpc.FederationServiceStub(self._channel)
-        self.stub = cast("FederationServiceAsyncStub", stub)
+    """`server_name` is what the server's certificate must say, if that is not its host."""
+
+    def __init__(
+        self,
+        address: Address,
+        metrics: Metrics,
+        credentials: Credentials | None = None,
+        server_name: str | None = None,
+    ) -> None:
+        self.address = address
+        self.metrics = metrics
         self.retry_s = 1.0
-        self._reachable = True
+        self._secure = credentials is not None
+        self._server_name = server_name
+        self._line = Line(address, credentials, server_name)
+        self._ever_reached = False
+        self._trouble: str | None = None
 
     async def close(self) -> None:
-        await self._channel.close()
+        await self._line.channel.close()
 
-    async def call(self, attempt: Callable[[], Awaitable[Answer]]) -> Answer:
+    async def switch(self, credentials: Credentials) -> None:
+        """New calls show this certificate. Those in progress end under the old one."""
+        old, self._line = self._line, Line(self.address, credentials, self._server_name)
+        await self._retire(old)
+
+    async def _retire(self, line: Line) -> None:
+        if line is not self._line and not line.calls:
+            await line.channel.close()
+
+    async def once(self, attempt: Callable[[Line], Awaitable[Answer]]) -> Answer:
+        line = self._line
+        line.calls += 1
+        try:
+            return await attempt(line)
+        finally:
+            line.calls -= 1
+            await self._retire(line)
+
+    async def call(self, attempt: Callable[[Line], Awaitable[Answer]]) -> Answer:
         """The answer, or the server's Refusal."""
         longest = FIRST_RETRY_S
         while True:
             try:
-                answer = await attempt()
+                answer = await self.once(attempt)
             except grpc.aio.AioRpcError as error:
-                refusal = refusal_in(error)
+                refusal = _refusal_in(error)
                 if refusal and refusal.reason not in _PASSING:
                     raise refusal from None
                 self._note_trouble(error)
             except BrokenTransfer:
                 pass
             else:
-                if not self._reachable:
-                    self._reachable = True
-                    log.info("server reached", server=str(self._address))
+                if self._trouble is not None:
+                    log.info("server reached", server=str(self.address))
+                self._ever_reached, self._trouble = True, None
                 return answer
-            self._metrics.retries.inc()
+            self.metrics.retries.inc()
             await asyncio.sleep(random.uniform(0, longest))
             longest = min(2 * longest, self.retry_s)
 
     def _note_trouble(self, error: grpc.aio.AioRpcError) -> None:
+        details = error.details() or ""
         if error.code() is grpc.StatusCode.UNIMPLEMENTED:
-            raise UserError(f"{self._address} is not a Fedkeel server; check --server")
-        if self._reachable:
-            self._reachable = False
-            log.info("waiting for the server", server=str(self._address), why=error.details())
-
-    async def describe(self) -> Description:
-        request = pb.DescribeRequest(protocol=wire.PROTOCOL)
-        answer = await self.call(lambda: self.stub.Describe(request, timeout=CALL_S))
-        self.retry_s = max(FIRST_RETRY_S, answer.retry_s)
-        if not re.fullmatch("[0-9a-f]{1,64}", answer.federation):
-            raise UserError(f"{self._address} gave no valid federation id; check --server")
-        try:
-            return Description(answer.federation, Recipe.model_validate_json(answer.settings))
-        except ValidationError as error:
-            first = error.errors()[0]
-            raise UserError(
-                f"this client cannot follow the server's {'.'.join(map(str, first['loc']))} "
-                f"({first['msg']}); install the server's version of Fedkeel"
-            ) from None
-
-    async def fetch(self, caller: pb.Caller, digest: str) -> dict[str, Array]:
-        """Download a bundle. After a break it goes on from the bytes that it has."""
-        data = bytearray()
-
-        async def attempt() -> Layout:
-            layout = None
-            request = pb.FetchRequest(caller=caller, digest=digest, offset=len(data))
-            async for part in self.stub.Fetch(request):
-                if part.HasField("bundle"):
-                    layout = wire.read_layout(part.bundle)
-                    continue
-                chunk = part.chunk.data
-                if not (layout and chunk and len(data) + len(chunk) <= layout.size):
-                    raise DamagedDownload(f"bundle {digest} does not fit its description")
-                data.extend(chunk)
-                self._metrics.bytes.labels("received").inc(len(chunk))
-            if layout is None or len(data) < layout.size:
-                raise BrokenTransfer
-            return layout
-
-        layout = await self.call(attempt)
-        if await asyncio.to_thread(layout.digest, data) != digest:
-            raise DamagedDownload(f"bundle {digest} does not match its digest")
-        return layout.view(data)
-
-    async def upload(
-        self, caller: pb.Caller, upload: Upload, open_blob: Callable[[], Blob]
-    ) -> None:
-        """Send an update. After a break it goes on from the bytes that the server has."""
-
-        async def attempt() -> None:
-            blob = await asyncio.to_thread(open_blob)
-            offer = pb.Offer(
-                caller=caller,
-                task=upload.task,
-                version=upload.version,
-                bundle=wire.bundle_message(blob.layout, blob.digest),
-                loss=upload.loss,
-            )
-            start: asyncio.Future[int] = asyncio.get_running_loop().create_future()
-
-            async def parts() -> AsyncIterator[pb.SubmitUpdateRequest]:
-                yield pb.SubmitUpdateRequest(offer=offer)
-                for offset in range(await start, blob.layout.size, wire.CHUNK_BYTES):
-                    data = await asyncio.to_thread(blob.read, offset, wire.CHUNK_BYTES)
-                    yield pb.SubmitUpdateRequest(chunk=tensor_pb2.Chunk(offset=offset, data=data))
-                    self._metrics.bytes.labels("sent").inc(len(data))
-
-            acknowledged = False
-            try:
-                async for answer in self.stub.SubmitUpdate(parts()):
-                    acknowledged = answer.acknowledged
-                    if not start.done():
-                        start.set_result(blob.layout.size if acknowledged else answer.offset)
-            finally:
-                if not start.done():
-                    start.set_result(blob.layout.size)
-            if not acknowledged:
-                raise BrokenTransfer
-
-        await self.call(attempt)
-
-    async def leave(self, caller: pb.Caller) -> None:
-        """Tried once: if it is lost, the lease runs out instead."""
-        with suppress(grpc.aio.AioRpcError):
-            await self.stub.Leave(pb.LeaveRequest(caller=caller), timeout=3)
+            raise UserError(f"{self.address} is not this client's Fedkeel server; check --server")
+        trouble = next((text for sign, text in _MISMATCHES.items() if sign in details), "")
+        if trouble and not self._ever_reached:
+            raise UserError(f"the server at {self.address} {trouble}")
+        if not self._ever_reached and ("Socket closed" in details or "reset by peer" in details):
+            # TLS 1.3 turns a certificate down after the handshake, so this is all that we see.
+            trouble = "hangs up; does it trust this client's certificate?"
+            if not self._secure:
+                trouble = "hangs up; if it uses TLS, this client needs an --invitation"
+        if trouble != self._trouble and (trouble or self._trouble is None):
+            self._trouble = trouble
+            why = f"it {trouble}" if trouble else details
+            log.info("waiting for the server", server=str(self.address), why=why)

@@ -2,9 +2,11 @@
 
 import asyncio
 import threading
+from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import grpc
 import structlog
 
 from fedkeel import transport, wire
@@ -14,10 +16,13 @@ from fedkeel.errors import Reason, Refusal
 from fedkeel.moments import Statistics
 from fedkeel.tasks import Kind, Score
 from fedkeel.v1 import federation_pb2 as pb
-from fl_client import core
+from fl_client import core, transfers
+from fl_client.holdings import Holdings
 from fl_client.link import CALL_S, Link
 from fl_client.metrics import Metrics
-from fl_client.workshop import Holdings, Workshop
+
+if TYPE_CHECKING:
+    from fl_client.workshop import Workshop
 
 log = structlog.get_logger()
 
@@ -36,7 +41,7 @@ class Member:
     """One logical client."""
 
     def __init__(
-        self, holdings: Holdings, link: Link, workshop: Workshop, metrics: Metrics
+        self, holdings: Holdings, link: Link, workshop: "Workshop", metrics: Metrics
     ) -> None:
         self.caller = holdings.caller
         self.joined = False
@@ -67,17 +72,25 @@ class Member:
             self.stop_work()
             if self.joined:
                 self.joined = False
-                await self._link.leave(self.caller)
+                await self._leave()
+
+    async def _leave(self) -> None:
+        """Tried once: if it is lost, the lease runs out instead."""
+        request = pb.LeaveRequest(caller=self.caller)
+        with suppress(grpc.aio.AioRpcError):
+            await self._link.once(lambda line: line.federation.Leave(request, timeout=3))
 
     async def _carry_out(self, effect: core.Effect) -> Any:
-        link, stub = self._link, self._link.stub
         match effect:
             case core.Join(stored_tasks):
                 await self._join(stored_tasks)
             case core.Poll(undecided):
                 poll = pb.PollRequest(caller=self.caller, undecided_task=undecided)
                 timeout = transport.POLL_S + CALL_S
-                return wire.read_orders(await link.call(lambda: stub.Poll(poll, timeout=timeout)))
+                orders = await self._link.call(
+                    lambda line: line.federation.Poll(poll, timeout=timeout)
+                )
+                return wire.read_orders(orders)
             case core.Work(task):
                 self.task, self._kind, self._stop = task.id, task.kind, threading.Event()
                 result = await self._workshop.do(self._holdings, effect, self._stop)
@@ -102,7 +115,7 @@ class Member:
             test_samples=len(self._holdings.test),
             stored_tasks=stored_tasks,
         )
-        await self._link.call(lambda: self._link.stub.Join(request, timeout=CALL_S))
+        await self._link.call(lambda line: line.federation.Join(request, timeout=CALL_S))
         self.joined = True
         await asyncio.to_thread(self._outbox.save, self._outbox.journal)
         log.info(
@@ -129,21 +142,27 @@ class Member:
         return None
 
     async def _send(self, submit: core.Submit) -> None:
-        link, stub, caller, task = self._link, self._link.stub, self.caller, submit.task
+        link, caller, task = self._link, self.caller, submit.task
         match submit.result:
             case core.Upload() as upload:
-                await link.upload(caller, upload, partial(self._outbox.blobs.open, upload.digest))
+                await transfers.upload(
+                    link, caller, upload, partial(self._outbox.blobs.open, upload.digest)
+                )
             case Statistics() as statistics:
                 message = wire.statistics_message(statistics)
                 moments = pb.SubmitStatisticsRequest(caller=caller, task=task, statistics=message)
-                await link.call(lambda: stub.SubmitStatistics(moments, timeout=CALL_S))
+                await link.call(
+                    lambda line: line.federation.SubmitStatistics(moments, timeout=CALL_S)
+                )
                 self._metrics.bytes.labels("sent").inc(message.ByteSize())
             case Score(samples, correct, loss):
                 score = pb.SubmitEvaluationRequest(
                     caller=caller, task=task, samples=samples, correct=correct, loss=loss
                 )
-                await link.call(lambda: stub.SubmitEvaluation(score, timeout=CALL_S))
+                await link.call(
+                    lambda line: line.federation.SubmitEvaluation(score, timeout=CALL_S)
+                )
             case core.Failure(why):
                 log.warning("task failed", client=caller.client, why=why)
                 failure = pb.FailTaskRequest(caller=caller, task=task, reason=one_line(why[:1000]))
-                await link.call(lambda: stub.FailTask(failure, timeout=CALL_S))
+                await link.call(lambda line: line.federation.FailTask(failure, timeout=CALL_S))

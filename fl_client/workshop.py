@@ -3,7 +3,6 @@
 import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
 
 import structlog
 import torch
@@ -17,26 +16,18 @@ from fedkeel.tensors import Array, Arrays
 from fedkeel.v1 import federation_pb2 as pb
 from fl_client.core import Failure, Trained, Work
 from fl_client.devices import configure
-from fl_client.images import Images
-from fl_client.link import DamagedDownload, Link
+from fl_client.holdings import Holdings
+from fl_client.link import Link
 from fl_client.metrics import Metrics
 from fl_client.outbox import Outbox
 from fl_client.trainer import Diverged, Job, Stopped, Trainer
+from fl_client.transfers import DamagedDownload, fetch
 
 log = structlog.get_logger()
 
 CACHED_BUNDLES = 4
 
 Result = Trained | Statistics | Score | Failure | None
-
-
-class Holdings(NamedTuple):
-    """What is one client's own."""
-
-    caller: pb.Caller
-    train: Images
-    test: Images
-    outbox: Outbox
 
 
 class Workshop:
@@ -80,7 +71,7 @@ class Workshop:
     async def _bundle(self, caller: pb.Caller, digest: str) -> Arrays:
         """Fetched once for all the process's clients."""
         async with self._fetching:
-            bundle = self._bundles.pop(digest, None) or await self._link.fetch(caller, digest)
+            bundle = self._bundles.pop(digest, None) or await fetch(self._link, caller, digest)
             self._bundles[digest] = bundle
             if len(self._bundles) > CACHED_BUNDLES:
                 del self._bundles[next(iter(self._bundles))]

@@ -1,18 +1,35 @@
 """The `fedkeel` command. Each subcommand imports what it needs, so that --help is quick."""
 
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from fedkeel import command
+from fedkeel.errors import UserError
 
 app = command.new_app("Federated learning with Hybrid Batch Normalisation.")
 
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A server's state, or a run's --out.")]
+
+State = Annotated[Path, typer.Argument(metavar="DIR", help="The server's --state folder.")]
+Name = Annotated[str, typer.Argument(metavar="NAME", help="The client's name.")]
+
+
+def _life(text: str) -> timedelta:
+    units = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
+    match = re.fullmatch(r"([0-9]{1,8}) ?([smhd])", text.strip().lower())
+    seconds = int(match[1]) * units[match[2]] if match else 0
+    if not 0 < seconds <= 3650 * units["d"]:
+        raise UserError(
+            f"--valid {text!r} is no time from 1s to 3650d; write it like 30m, 12h or 7d"
+        )
+    return timedelta(seconds=seconds)
 
 
 @contextmanager
@@ -93,3 +110,45 @@ def export(
             print(f"warning: a newer version was passed over: {passed_over}", file=sys.stderr)
         score = "not evaluated" if version.accuracy is None else f"accuracy {version.accuracy:.2%}"
         print(f"Wrote round {version.number} ({score}) to {out}.")
+
+
+@app.command()
+def authority(
+    state: State,
+    valid: Annotated[str, typer.Option(metavar="TIME", help="A certificate's life.")] = "365d",
+) -> None:
+    """Make a federation's authority. Its server then uses mutual TLS."""
+    from fl_server.authority import Authority
+
+    with command.reporting():
+        Authority.create(state, _life(valid))
+        print(
+            f"Made the authority in {state}. Start or restart fl-server, and run `fedkeel invite`."
+        )
+
+
+@app.command()
+def invite(
+    state: State,
+    name: Name,
+    valid: Annotated[str, typer.Option(metavar="TIME", help="The invitation's life.")] = "24h",
+) -> None:
+    """Print an invitation that one device can use once."""
+    from fl_lab.access import invite
+
+    with command.reporting():
+        print(invite(state, name, _life(valid)))
+        print(
+            f"Keep it secret. Within {valid}, run on the device:\n"
+            "  fl-client --server HOST:PORT --data PATH --state DIR --invitation THE_LINE_ABOVE",
+            file=sys.stderr,
+        )
+
+
+@app.command()
+def revoke(state: State, name: Name) -> None:
+    """Shut a client out at once, and void its invitations."""
+    from fl_lab.access import revoke
+
+    with command.reporting():
+        print(f"Revoked {name!r}, as recorded in {revoke(state, name)}.")

@@ -79,7 +79,7 @@ def make_plan(config: Config) -> Plan:
         if not is_client_name(share.name):
             raise UserError(
                 f"the folder {share.name!r} cannot name a client; "
-                f"rename it to 1 to {MAX_NAME} printable characters"
+                f"rename it to printable text of 1 to {MAX_NAME} bytes"
             )
     tree = config.model_dump(exclude_unset=True)
     tree["model"]["classes"] = classes

@@ -6,7 +6,6 @@ from typing import Annotated
 import typer
 
 from fedkeel import command
-from fedkeel.errors import UserError
 
 app = command.new_app()
 
@@ -19,6 +18,9 @@ def main(
     overrides: command.Overrides = None,
     metrics: command.MetricsAddress = None,
     stay: Annotated[bool, typer.Option("--stay", help="Keep answering after the run.")] = False,
+    tls_ca: command.TlsCa = None,
+    tls_cert: command.TlsCert = None,
+    tls_key: command.TlsKey = None,
     insecure: command.Insecure = False,
     log_format: command.Logs = command.LogFormat.TEXT,
 ) -> None:
@@ -26,13 +28,14 @@ def main(
     import asyncio
 
     from fedkeel.config_file import load
+    from fedkeel.credentials import Credentials
     from fedkeel.transport import Address
     from fl_server.daemon import Options, serve
 
     with command.reporting():
-        command.start_logs(log_format)
+        command.start_daemon(log_format)
         address = Address.parse(listen, "--listen")
-        if not (address.is_loopback or insecure):
-            raise UserError(f"{address} is not loopback; add --insecure to serve plain text there")
         scrape = Address.parse(metrics, "--metrics") if metrics else None
-        asyncio.run(serve(load(config, overrides or ()), Options(state, address, scrape, stay)))
+        own = Credentials.from_flags(tls_ca, tls_cert, tls_key)
+        options = Options(state, address, scrape, stay, insecure, own)
+        asyncio.run(serve(load(config, overrides or ()), options))

@@ -11,15 +11,22 @@ import structlog
 
 from fedkeel import transport
 from fedkeel.config import Config
+from fedkeel.credentials import Credentials
 from fedkeel.disk import claim
 from fedkeel.errors import UserError
 from fedkeel.monitoring import serve_metrics
 from fedkeel.transport import Address
 from fedkeel.v1.federation_pb2_grpc import add_FederationServiceServicer_to_server
+from fedkeel.v1.identity_pb2_grpc import add_IdentityServiceServicer_to_server
+from fl_server.authority import Authority
 from fl_server.driver import Driver
+from fl_server.enrolment import Enrolment
 from fl_server.first_weights import read_first_weights
+from fl_server.gate import Gate
+from fl_server.guard import connection_limits
 from fl_server.ledger import Ledger
 from fl_server.metrics import Metrics
+from fl_server.register import Register
 from fl_server.reports import Reports
 from fl_server.resume import check_resume, stored_settings
 from fl_server.service import Service
@@ -35,6 +42,8 @@ class Options:
     listen: Address
     metrics: Address | None
     stay: bool
+    insecure: bool
+    credentials: Credentials | None  # The operator's own, in place of the state's authority.
 
 
 async def serve(config: Config, options: Options) -> None:
@@ -42,14 +51,23 @@ async def serve(config: Config, options: Options) -> None:
     if config.model.classes is None:
         raise UserError('the class list is missing; add classes = ["cat", "dog"] under [model]')
     first_weights = read_first_weights(config)
+    authority = None if options.credentials else Authority.open(options.state)
+    credentials = authority.server_credentials() if authority else options.credentials
+    if not (credentials or options.listen.is_loopback or options.insecure):
+        raise UserError(
+            f"{options.listen} is not loopback, and there are no certificates; run "
+            f"`fedkeel authority {options.state}`, or add --insecure for plain text"
+        )
     stopped = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stopped.set)
 
     with claim(options.state):
         check_resume(options.state, config)
-        server = grpc.aio.server(options=transport.SERVER_OPTIONS)
-        address = _bind(server, options.listen)
+        server = grpc.aio.server(
+            options=[*transport.SERVER_OPTIONS, *connection_limits(bool(credentials))]
+        )
+        address = _bind(server, options.listen, credentials)
         metrics = Metrics()
         if options.metrics:
             log.info(
@@ -58,12 +76,17 @@ async def serve(config: Config, options: Options) -> None:
 
         with Ledger.writing(options.state, stored_settings(config)) as ledger:
             driver = Driver(config, options.state, ledger, Reports(metrics), first_weights)
-            service = Service(ledger.federation(), driver, metrics, first_weights)
+            register = Register(options.state) if credentials else None
+            gate = Gate(ledger.federation(), driver, metrics, register)
+            service = Service(gate, driver, metrics, first_weights)
             add_FederationServiceServicer_to_server(service, server)
+            if authority:
+                add_IdentityServiceServicer_to_server(Enrolment(authority, gate), server)
             await server.start()
             log.info(
                 "listening",
                 address=str(address),
+                tls=bool(credentials),
                 federation=ledger.federation(),
                 committed=max(driver.core.book.run.version, 0),
             )
@@ -83,7 +106,7 @@ async def serve(config: Config, options: Options) -> None:
     log.info("stopped")
 
 
-def _bind(server: grpc.aio.Server, address: Address) -> Address:
+def _bind(server: grpc.aio.Server, address: Address, credentials: Credentials | None) -> Address:
     # gRPC gives no cause for a failed bind, and counts a name as bound if any of its addresses is.
     try:
         found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
@@ -92,7 +115,11 @@ def _bind(server: grpc.aio.Server, address: Address) -> Address:
             probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             probe.bind(place)
         address = address._replace(host=str(place[0]))
-        return address._replace(port=server.add_insecure_port(str(address)))
+        if credentials is None:
+            return address._replace(port=server.add_insecure_port(str(address)))
+        authority, certificate, key = (text.encode() for text in credentials)
+        tls = grpc.ssl_server_credentials([(key, certificate)], authority, require_client_auth=True)
+        return address._replace(port=server.add_secure_port(str(address), tls))
     except (OSError, RuntimeError, UnicodeError) as error:
         cause = getattr(error, "strerror", None) or "the address cannot be used"
         raise UserError(

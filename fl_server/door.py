@@ -22,7 +22,7 @@ MAX_VARIANCE = MAX_VALUE**2
 
 def check_join(name: str, samples: int, test_samples: int) -> None:
     if not is_client_name(name):
-        raise invalid(f"a client's name is 1 to {MAX_NAME} printable characters")
+        raise invalid(f"a client's name is printable text of 1 to {MAX_NAME} bytes")
     if max(samples, test_samples) > MAX_SAMPLES:
         raise invalid(f"a client holds at most {MAX_SAMPLES} samples")
 

@@ -46,6 +46,9 @@ class Driver:
         self.blobs = Blobs(folder / BLOBS)
         self.spool = Spool(folder / "spool")
         self.finished = asyncio.Event()  # The run is over, and its clients know or are gone.
+        self.blobs.drop_staged()
+        if self.core.book.versions:  # Damage is better found now than in the middle of a round.
+            self.blobs.open(self.core.book.current.weights)
         self._ledger = ledger
         self._reports = reports
         self._first_weights = first_weights
@@ -91,7 +94,6 @@ class Driver:
     async def run(self) -> None:
         """Returns only by raising."""
         loop = asyncio.get_running_loop()
-        self.blobs.drop_staged()
         jobs = asyncio.create_task(self._run_jobs())
         try:
             with ThreadPoolExecutor(1) as writer:

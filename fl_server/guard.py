@@ -1,8 +1,9 @@
 """Limits on open calls and on calls a second. Real use stays far below them."""
 
+import resource
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from fedkeel.errors import Reason, Refusal
@@ -10,6 +11,20 @@ from fedkeel.errors import Reason, Refusal
 # For one client, and for all callers together that have not joined.
 CLIENT_CALLS, CLIENT_RATE = 16, 500
 STRANGER_CALLS, STRANGER_RATE = 256, 2000
+_FILES, _OWN_FILES = 30_000, 256
+
+
+def connection_limits(certified: bool) -> list[tuple[str, int]]:
+    """gRPC options. Connections must never take the descriptors that the store needs."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # The system may allow less than its hard limit says.
+        wanted = _FILES if hard == resource.RLIM_INFINITY else min(_FILES, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(wanted, soft), hard))
+    files = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0], _FILES)
+    limits = [("grpc.max_allowed_incoming_connections", max(files - _OWN_FILES, files // 2))]
+    # A request is in memory before it can be refused. With certificates a connection is one
+    # client, so those can be kept few; without, it may carry a whole simulation's polls.
+    return [*limits, ("grpc.max_concurrent_streams", 2 * CLIENT_CALLS)] if certified else limits
 
 
 @dataclass
@@ -40,7 +55,7 @@ class Allowance:
 
 
 class Guard:
-    """Only a client that has joined has an allowance of its own, so names cost no memory."""
+    """Only a certified or joined client has an allowance of its own, so names cost no memory."""
 
     def __init__(self) -> None:
         self.strangers = Allowance(STRANGER_CALLS, STRANGER_RATE)

@@ -1,13 +1,10 @@
-"""The gRPC service: turns calls into events for the driver, and refusals into statuses."""
+"""The gRPC service: turns calls into events for the driver."""
 
 import asyncio
 import hashlib
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
 from functools import lru_cache
-from typing import Any
-
-import grpc
 
 from fedkeel import transport, wire
 from fedkeel.blobs import DamagedBlob
@@ -23,11 +20,9 @@ from fl_server import door
 from fl_server.core.federation import Caller, Claim, Federation
 from fl_server.driver import Driver
 from fl_server.first_weights import check_fit
-from fl_server.guard import Guard
+from fl_server.gate import Context, Gate
 from fl_server.metrics import Metrics
-from fl_server.uploads import Uploads, refusing
-
-Context = grpc.aio.ServicerContext[Any, Any]
+from fl_server.uploads import Uploads, refusing, to_its_end
 
 OFFER_S = 30
 MAX_REASON = 300
@@ -35,45 +30,15 @@ MAX_REASON = 300
 
 class Service(FederationServiceServicer):
     def __init__(
-        self,
-        federation: str,
-        driver: Driver,
-        metrics: Metrics,
-        first_weights: dict[str, Array] | None,
+        self, gate: Gate, driver: Driver, metrics: Metrics, first_weights: dict[str, Array] | None
     ) -> None:
-        self._federation = federation
+        self._gate = gate
         self._driver = driver
         self._config = driver.core.config
         self._metrics = metrics
         self._first_weights = first_weights
-        self._guard = Guard()
         self._uploads = Uploads(driver, metrics)
         self._open_blob = lru_cache(8)(driver.blobs.open)  # Each is hashed once, not per client.
-
-    @asynccontextmanager
-    async def _answering(self, context: Context) -> AsyncIterator[None]:
-        try:
-            yield
-        except Refusal as refusal:
-            self._metrics.refusals.labels(refusal.reason).inc()
-            name = ((transport.REFUSAL_KEY, f"REFUSAL_{refusal.reason.name}"),)
-            await context.abort(transport.STATUS[refusal.reason], str(refusal), name)
-        except (OSError, DamagedBlob) as error:
-            self._driver.fail(error)
-            await context.abort(grpc.StatusCode.UNAVAILABLE, "the server's disk has failed")
-
-    @asynccontextmanager
-    async def _call(self, context: Context, given: pb.Caller) -> AsyncIterator[Caller]:
-        async with self._answering(context):
-            caller = self._caller(given)
-            joined = caller.client in self._driver.core.book.clients
-            with (self._guard.client(caller.client) if joined else self._guard.strangers).use():
-                yield caller
-
-    def _caller(self, given: pb.Caller) -> Caller:
-        if given.federation != self._federation:
-            raise Refusal(Reason.WRONG_FEDERATION, f"this is federation {self._federation}")
-        return Caller(given.client, given.incarnation)
 
     @property
     def _manifest(self) -> Manifest:
@@ -81,19 +46,18 @@ class Service(FederationServiceServicer):
         return self._driver.core.book.manifest
 
     async def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.DescribeResponse:
-        async with self._answering(context):
-            with self._guard.strangers.use():
-                if request.protocol != wire.PROTOCOL:
-                    why = f"the server speaks protocol {wire.PROTOCOL}, not {request.protocol}"
-                    raise Refusal(Reason.PROTOCOL, why)
+        async with self._gate.passing(context):
+            if request.protocol != wire.PROTOCOL:
+                why = f"the server speaks protocol {wire.PROTOCOL}, not {request.protocol}"
+                raise Refusal(Reason.PROTOCOL, why)
         return pb.DescribeResponse(
-            federation=self._federation,
+            federation=self._gate.federation,
             settings=self._config.recipe_json(),
             retry_s=self._config.round.lease_s / 4,
         )
 
     async def Join(self, request: pb.JoinRequest, context: Context) -> pb.JoinResponse:
-        async with self._call(context, request.caller) as caller:
+        async with self._gate.calling(context, request.caller) as caller:
             samples, test_samples = request.samples, request.test_samples
             door.check_join(caller.client, samples, test_samples)
             manifest = wire.read_manifest(request.manifest)
@@ -109,7 +73,7 @@ class Service(FederationServiceServicer):
 
     async def Poll(self, request: pb.PollRequest, context: Context) -> pb.PollResponse:
         driver = self._driver
-        async with self._call(context, request.caller) as caller:
+        async with self._gate.calling(context, request.caller) as caller:
             # The waker is taken in the same step as the orders, so no news falls between them.
             orders, news = await driver.step(
                 lambda c: (c.poll(caller), driver.waker(caller.client))
@@ -122,7 +86,7 @@ class Service(FederationServiceServicer):
         return wire.orders_message(orders)
 
     async def Fetch(self, request: pb.FetchRequest, context: Context) -> None:  # type: ignore[override]
-        async with self._call(context, request.caller) as caller:
+        async with self._gate.calling(context, request.caller) as caller:
             await self._driver.step(lambda core: core.check_fetch(caller, request.digest))
             try:
                 await self._send(request, context)
@@ -144,10 +108,9 @@ class Service(FederationServiceServicer):
     async def SubmitStatistics(
         self, request: pb.SubmitStatisticsRequest, context: Context
     ) -> pb.SubmitStatisticsResponse:
-        async with self._call(context, request.caller) as caller:
+        async with self._gate.calling(context, request.caller) as caller:
             self._metrics.bytes.labels("received").inc(request.statistics.ByteSize())
-            # Shielded, or a cancelled call would leave its staged file behind.
-            await asyncio.shield(self._receive_statistics(caller, request))
+            await to_its_end(self._receive_statistics(caller, request))
         return pb.SubmitStatisticsResponse()
 
     async def _receive_statistics(
@@ -167,22 +130,29 @@ class Service(FederationServiceServicer):
     async def SubmitUpdate(  # type: ignore[override]
         self, requests: AsyncIterator[pb.SubmitUpdateRequest], context: Context
     ) -> None:
-        requests = aiter(requests)
-        async with self._answering(context):
+        requests, gate = aiter(requests), self._gate
+        async with gate.passing(context):
             first = None
-            with self._guard.strangers.use(), suppress(TimeoutError):
+            with suppress(TimeoutError):
                 async with asyncio.timeout(OFFER_S):
                     first = await anext(requests, None)
             if first is None or not first.HasField("offer"):
                 raise invalid("an upload starts with an offer")
-        async with self._call(context, first.offer.caller) as caller:
-            await self._uploads.receive(caller, first.offer, requests, context.write)
+        async with gate.passing(context, first.offer.caller.client) as peer:
+
+            async def chunks() -> AsyncIterator[tensor_pb2.Chunk]:
+                async for request in requests:
+                    yield request.chunk
+                gate.check_standing(peer)
+
+            caller = gate.caller(first.offer.caller, peer)
+            await self._uploads.receive(caller, first.offer, chunks(), context.write)
 
     async def SubmitEvaluation(
         self, request: pb.SubmitEvaluationRequest, context: Context
     ) -> pb.SubmitEvaluationResponse:
         driver = self._driver
-        async with self._call(context, request.caller) as caller:
+        async with self._gate.calling(context, request.caller) as caller:
             score = Score(request.samples, request.correct, request.loss)
             claim = Claim(request.task, Kind.EVALUATION, repr(tuple(score)))
             if task := await driver.step(lambda core: core.admit(caller, claim)):
@@ -192,7 +162,7 @@ class Service(FederationServiceServicer):
         return pb.SubmitEvaluationResponse()
 
     async def FailTask(self, request: pb.FailTaskRequest, context: Context) -> pb.FailTaskResponse:
-        async with self._call(context, request.caller) as caller:
+        async with self._gate.calling(context, request.caller) as caller:
             why = request.reason[:MAX_REASON]
             self._open_blob.cache_clear()  # The cause may be a blob that has gone bad since.
             await self._driver.step(lambda core: core.fail(caller, request.task, why))
@@ -204,10 +174,12 @@ class Service(FederationServiceServicer):
         response = pb.HeartbeatResponse(interval_s=self._config.round.lease_s / 4)
         if not request.pulses:
             return response
-        async with self._call(context, request.pulses[0].caller):
+        async with self._gate.passing(context, request.pulses[0].caller.client) as peer:
             if len(request.pulses) > MAX_CLIENTS:
                 raise invalid(f"a heartbeat holds at most {MAX_CLIENTS} pulses")
-            pulses = [(self._caller(pulse.caller), pulse.task) for pulse in request.pulses]
+            pulses = [
+                (self._gate.caller(pulse.caller, peer), pulse.task) for pulse in request.pulses
+            ]
 
             def renew(core: Federation) -> None:
                 for caller, task in pulses:
@@ -219,6 +191,6 @@ class Service(FederationServiceServicer):
         return response
 
     async def Leave(self, request: pb.LeaveRequest, context: Context) -> pb.LeaveResponse:
-        async with self._call(context, request.caller) as caller:
+        async with self._gate.calling(context, request.caller) as caller:
             await self._driver.step(lambda core: core.leave(caller))
         return pb.LeaveResponse()

@@ -13,6 +13,7 @@ from fedkeel.manifest import Entry
 from fedkeel.tasks import Kind
 from fedkeel.tensors import Layout
 from fedkeel.v1 import federation_pb2 as pb
+from fedkeel.v1 import tensor_pb2
 from fl_server import door
 from fl_server.core.federation import Caller, Claim
 from fl_server.driver import Driver
@@ -21,14 +22,19 @@ from fl_server.metrics import Metrics
 Result = TypeVar("Result")
 
 
-async def _finishing(work: Callable[..., Result], *args: Any) -> Result:
-    """Run in a thread. A cancelled call waits for it before letting go of the file."""
-    future = asyncio.get_running_loop().run_in_executor(None, work, *args)
+async def to_its_end(work: Awaitable[Result]) -> Result:
+    """A cancelled call waits for this, so that no file is left half handed over."""
+    future = asyncio.ensure_future(work)
     try:
         return await asyncio.shield(future)
     except asyncio.CancelledError:
         await asyncio.wait([future])
+        future.exception()  # Nobody is left to hear it.
         raise
+
+
+async def _in_thread(work: Callable[..., Result], *args: Any) -> Result:
+    return await to_its_end(asyncio.to_thread(work, *args))
 
 
 @asynccontextmanager
@@ -53,7 +59,7 @@ class Uploads:
         self,
         caller: Caller,
         offer: pb.Offer,
-        requests: AsyncIterator[pb.SubmitUpdateRequest],
+        chunks: AsyncIterator[tensor_pb2.Chunk],
         answer: Callable[[pb.SubmitUpdateResponse], Awaitable[None]],
     ) -> None:
         driver, digest = self._driver, offer.bundle.digest
@@ -65,26 +71,33 @@ class Uploads:
             if task:
                 entries = self._entries(task.kind)
                 layout = self._check_offer(offer, entries)
-                path, offset = await _finishing(driver.spool.begin, task.id, digest, layout)
+                path, offset = await _in_thread(driver.spool.begin, task.id, digest, layout)
                 await answer(pb.SubmitUpdateResponse(offset=offset))
-                async for request in requests:
-                    data = request.chunk.data
-                    if request.chunk.offset != offset or not 0 < len(data) <= wire.CHUNK_BYTES:
+                async for chunk in chunks:
+                    data = chunk.data
+                    if chunk.offset != offset or not 0 < len(data) <= wire.CHUNK_BYTES:
                         raise invalid(f"expected a chunk of at most 1 MiB at offset {offset}")
                     offset += len(data)
                     if offset > layout.size:
                         raise invalid(f"the upload is longer than its {layout.size} bytes")
-                    await _finishing(driver.spool.append, path, data)
+                    await _in_thread(driver.spool.append, path, data)
                     self._metrics.bytes.labels("received").inc(len(data))
                 if offset < layout.size:
                     return  # Broken off. What came stays for the next call.
-                blob = await _finishing(driver.spool.finish, path, digest)
-                norm = await _finishing(door.check_tensors, blob, entries)
-                staged = await _finishing(driver.blobs.adopt, Staged(path, digest))
-                await driver.step(
-                    lambda core: core.receive(caller, claim, digest, offer.loss, norm), [staged]
+                blob = await _in_thread(driver.spool.finish, path, digest)
+                norm = await _in_thread(door.check_tensors, blob, entries)
+                await to_its_end(
+                    self._accept(caller, claim, Staged(path, digest), offer.loss, norm)
                 )
         await answer(pb.SubmitUpdateResponse(acknowledged=True))
+
+    async def _accept(
+        self, caller: Caller, claim: Claim, file: Staged, loss: float, norm: float
+    ) -> None:
+        staged = await asyncio.to_thread(self._driver.blobs.adopt, file)
+        await self._driver.step(
+            lambda c: c.receive(caller, claim, file.digest, loss, norm), [staged]
+        )
 
     def _entries(self, kind: Kind) -> dict[str, Entry]:
         core = self._driver.core

@@ -80,14 +80,20 @@ def test_hbn_moves_g_slowly_and_serves_the_mix_under_the_old_g():
 
 def test_a_false_count_is_capped_like_a_false_weight():
     bench = Bench(weight_ratio=2)
-    parts = [toy.statistics(share=1), toy.statistics(share=1), toy.statistics(count=10**12, mean=8, share=1)]
+    parts = [
+        toy.statistics(share=1),
+        toy.statistics(share=1),
+        toy.statistics(count=10**12, mean=8, share=1),
+    ]
     bench.commit([bench.task(toy.update(0), 4)], [bench.task(p.to_arrays(), 4) for p in parts])
     assert bench.read(bench.product.statistics)["n.running_mean"] == pytest.approx(4)
 
 
 def test_bn_averages_running_statistics_and_a_stale_variance_stays_positive():
     bench = Bench("bn")
-    fresh = [bench.task(toy.update(0, "bn", mean=m, var=v), n) for m, v, n in ((1, 2, 30), (5, 6, 10))]
+    fresh = [
+        bench.task(toy.update(0, "bn", mean=m, var=v), n) for m, v, n in ((1, 2, 30), (5, 6, 10))
+    ]
     model = bench.commit(fresh)
     assert (model["n.running_mean"], model["n.running_var"]) == (2, 3)
     assert bench.commit([bench.task(toy.update(0, "bn", var=0), 10, 3)])["n.running_var"] == 0.5

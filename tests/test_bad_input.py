@@ -97,7 +97,9 @@ def test_a_client_refuses_what_does_not_fit_the_federation(daemons, tmp_path_fac
             for name, held in (("a", "coat"), ("b", "bag"), ("old", "bag"))
         ]
         unknown, mismatch, foreign = (client.error() for client in clients)
-    assert "coat is not among the federation's classes (coats, bag); rename it to 'coats'" in unknown
+    assert (
+        "coat is not among the federation's classes (coats, bag); rename it to 'coats'" in unknown
+    )
     assert "'0.weight' is F32 [16, 3, 3, 3], not F32 [8, 3, 3, 3]" in mismatch
     assert "from another federation" in foreign
 

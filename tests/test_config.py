@@ -102,7 +102,9 @@ def test_clients_are_sent_settings_but_no_paths(read):
     assert Recipe.model_validate_json(config.recipe_json()).norm.sample == 8
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("experiments/*.toml")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path", sorted(ROOT.glob("experiments/*.toml")), ids=lambda path: path.name
+)
 def test_the_experiments_load(path):
     assert load(path).simulation.data
 

@@ -21,7 +21,9 @@ from tests.support.daemons import fedkeel, free_address, history, wait_until
 
 
 def exported(daemons):
-    assert fedkeel("export", daemons.state, "--out", daemons.folder / "m.safetensors").returncode == 0
+    assert (
+        fedkeel("export", daemons.state, "--out", daemons.folder / "m.safetensors").returncode == 0
+    )
     return load_file(daemons.folder / "m.safetensors")
 
 
@@ -97,7 +99,9 @@ def test_both_daemons_report_and_stay_for_the_next_run(daemons, device_data):
     client = daemons.client(address, "a", device_data(["coat", "bag"], ["bag"]), *flags)
     client.expect("run over")
 
-    rows = [json.loads(line) for line in fedkeel("history", daemons.state, "--json").stdout.splitlines()]
+    rows = [
+        json.loads(line) for line in fedkeel("history", daemons.state, "--json").stdout.splitlines()
+    ]
     assert [(row["round"], row["applied"]) for row in rows] == [(1, 1), (2, 1)]
     assert rows[0]["accuracy"] is None
     assert server.output.count("round committed") == 2
@@ -106,21 +110,27 @@ def test_both_daemons_report_and_stay_for_the_next_run(daemons, device_data):
     assert served["fedkeel_round",] == own["fedkeel_client_round",] == 2
     assert served["fedkeel_rounds_total", "committed"] == 2
     assert served["fedkeel_phase", "over"] == 1
-    for phase in ("statistics", "training", "aggregation"):
-        assert served["fedkeel_phase_duration_seconds_count", phase] == 2
+    for phase, count in {"statistics": 2, "training": 2, "aggregation": 3, "evaluation": 1}.items():
+        assert served["fedkeel_phase_duration_seconds_count", phase] == count
     assert served["fedkeel_tasks_total", "training", "applied"] == 2
     assert own["fedkeel_client_tasks_total", "statistics", "acknowledged"] == 3
     assert served["fedkeel_samples_total",] == own["fedkeel_client_samples_total", "training"] == 80
     for there, here in (("sent", "received"), ("received", "sent")):
         count = served["fedkeel_transfer_bytes_total", there]
         assert count == own["fedkeel_client_transfer_bytes_total", here] > 3 * 4 * 156_298
-    assert served["fedkeel_accuracy_ratio",] == own["fedkeel_client_accuracy_ratio",] == rows[1]["accuracy"]
+    assert (
+        served["fedkeel_accuracy_ratio",]
+        == own["fedkeel_client_accuracy_ratio",]
+        == rows[1]["accuracy"]
+    )
     assert served["fedkeel_training_loss",] == pytest.approx(own["fedkeel_client_training_loss",])
 
     server.popen.terminate()
     server.finish()
     daemons.state = daemons.folder / "next"
-    daemons.server("--log-format", "json", **settings | {"rounds": 1, "method": {"norm": "gn"}}).finish()
+    daemons.server(
+        "--log-format", "json", **settings | {"rounds": 1, "method": {"norm": "gn"}}
+    ).finish()
     assert len(history(daemons.state)) == 1
     wait_until(lambda: client.output.count("run over") == 2)
     assert list(daemons.folder.glob("a/past/*/journal.json"))

@@ -1,7 +1,9 @@
 import copy
+import runpy
 import subprocess
 import sys
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -22,7 +24,9 @@ def scramble(module):
     """Move every tensor away from its first value."""
     for name, tensor in module.state_dict().items():
         if tensor.is_floating_point():
-            tensor.copy_(torch.rand_like(tensor) + 0.3 if "var" in name else torch.randn_like(tensor))
+            tensor.copy_(
+                torch.rand_like(tensor) + 0.3 if "var" in name else torch.randn_like(tensor)
+            )
     return module
 
 
@@ -63,7 +67,10 @@ def test_output_and_every_gradient_follow_the_formula(shape):
 
 def test_first_values():
     state = {name: value.tolist() for name, value in HybridBatchNorm(1).state_dict().items()}
-    ones, zeros = ("weight", "global_var", "running_var"), ("bias", "alpha", "global_mean", "running_mean")
+    ones, zeros = (
+        ("weight", "global_var", "running_var"),
+        ("bias", "alpha", "global_mean", "running_mean"),
+    )
     assert state == {name: [1] for name in ones} | {name: [0] for name in zeros}
 
 
@@ -173,3 +180,9 @@ def test_importing_fedkeel_reaches_the_layer_and_loads_torch_only_then():
     script = "import sys, fedkeel; assert 'torch' not in sys.modules; print(fedkeel.nn.__all__)"
     printed = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert printed == "['HybridBatchNorm', 'calibrate', 'convert']\n"
+
+
+def test_the_example_learns_in_a_plain_loop(capsys):
+    with warnings.catch_warnings(action="error"):
+        runpy.run_path(str(Path(__file__).parents[1] / "examples" / "plain_loop.py"))
+    assert float(capsys.readouterr().out.split()[-1]) > 0.9

@@ -12,7 +12,9 @@ def moments_of(values, share=0.5):
 
 
 @given(
-    values=arrays(float, st.tuples(st.integers(2, 40), st.integers(1, 3)), elements=st.floats(-99, 99)),
+    values=arrays(
+        float, st.tuples(st.integers(2, 40), st.integers(1, 3)), elements=st.floats(-99, 99)
+    ),
     offset=st.sampled_from([0, 1e6]),
     data=st.data(),
 )

@@ -21,7 +21,9 @@ def test_the_demo_runs_from_a_wheel(tmp_path):
 
     def python(*args):
         environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
-        return subprocess.check_output([sys.executable, *args], cwd=tmp_path, env=environment, text=True)
+        return subprocess.check_output(
+            [sys.executable, *args], cwd=tmp_path, env=environment, text=True
+        )
 
     assert python("-c", "import fl_lab; print(fl_lab.__file__)").startswith(str(tmp_path))
     printed = python("-m", "fl_lab", "demo", "--set=rounds=1", "--set=simulation.processes=1")

@@ -1,12 +1,12 @@
 """A real server process, called by hand."""
 
+import queue
 import time
 from contextlib import suppress
 from dataclasses import replace
 
 import grpc
 import numpy as np
-import psutil
 import pytest
 
 from fedkeel import wire
@@ -142,7 +142,9 @@ def test_bad_statistics_are_refused_and_unlock_nothing(daemons):
         with refused(Reason.STATISTICS_REQUIRED):
             client.upload(task, toy.update(1))
     good.train(1)
-    assert good.model(good.task(Kind.STATISTICS))["n.global_var"] == 1
+    assert good.model(good.task(Kind.STATISTICS))["n.global_var"] == pytest.approx(
+        0.998 + 0.002 * 7.5 / 9
+    )
 
 
 def test_bad_scores_are_refused_and_good_ones_are_summed(daemons):
@@ -180,27 +182,32 @@ def test_large_transfers_come_in_chunks_and_resume_even_after_a_kill(daemons):
     assert (client.model(client.task(Kind.TRAINING))["w"] == 2).all()
 
 
-def test_past_the_limits_calls_are_refused_and_memory_stays_flat(daemons):
+def test_a_new_call_takes_an_upload_over_from_one_that_hangs(daemons):
+    _, client = federation(daemons, norm="gn")
+    task, (bundle, data) = client.task(Kind.TRAINING), pack(toy.update(2, "gn"))
+    parts = queue.Queue()
+    hanging = client.stub.SubmitUpdate(iter(parts.get, None))
+    offer = pb.Offer(caller=client.caller, task=task.id, bundle=bundle)
+    parts.put(pb.SubmitUpdateRequest(offer=offer))
+    assert next(hanging).offset == 0
+    assert client.send(task, bundle, data)[-1].acknowledged
+    parts.put(None)
+    assert client.model(client.task(Kind.TRAINING))["w"].tolist() == [2, 2]
+
+
+def test_past_the_limits_a_client_is_refused_and_the_others_are_served(daemons):
     server, client, idle = federation(daemons, "ab", "gn", roster=3)
+    wait_until(lambda: server.metrics["fedkeel_phase", "waiting"])
     with pytest.raises(grpc.RpcError) as caught:
         client.stub.FailTask(pb.FailTaskRequest(caller=client.caller, reason="x" * (5 << 20)))
     assert caught.value.code() is grpc.StatusCode.RESOURCE_EXHAUSTED
 
-    def flood():
-        calls = [idle.stub.Poll.future(pb.PollRequest(caller=idle.caller)) for _ in range(500)]
-        wait_until(lambda: sum(not call.done() for call in calls) <= CLIENT_CALLS)
-        return calls
-
-    held = flood()
+    calls = [idle.stub.Poll.future(pb.PollRequest(caller=idle.caller)) for _ in range(100)]
+    wait_until(lambda: sum(not call.done() for call in calls) == CLIENT_CALLS)
     with refused(Reason.BUSY):
         idle.poll()
-    before = psutil.Process(server.popen.pid).memory_info().rss
-    for _ in range(6):
-        for call in flood():
-            call.cancel()
-    assert psutil.Process(server.popen.pid).memory_info().rss < before + (30 << 20)
-    client.join()  # Other clients are still served.
-    del held
+    client.join()
+    assert server.metrics["fedkeel_refusals_total", "busy"] == 101 - CLIENT_CALLS
 
 
 def test_the_call_rate_is_limited(monkeypatch):

@@ -235,7 +235,9 @@ def test_deterministic_mode_waits_for_all_and_ignores_newcomers():
 
 
 def test_the_next_round_measures_for_an_evaluation_and_a_last_pass_for_the_end():
-    story = Story("aef", rounds=2, every=1, clients=1, samples={"e": 0, "f": 0}, tests={"e": 10, "f": 30})
+    story = Story(
+        "aef", rounds=2, every=1, clients=1, samples={"e": 0, "f": 0}, tests={"e": 10, "f": 30}
+    )
     story.train("a")
     assert story.holders(Kind.EVALUATION) == []
     last = story.train("a")

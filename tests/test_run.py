@@ -68,7 +68,9 @@ def score(out, images):
     return float(subprocess.check_output(command))
 
 
-def test_digests_owe_nothing_to_processes_evaluation_or_interruptions(config, tmp_path, daemons, images):
+def test_digests_owe_nothing_to_processes_evaluation_or_interruptions(
+    config, tmp_path, daemons, images
+):
     calm, rough = tmp_path / "calm", tmp_path / "rough"
     done = run(config, calm)
     assert "left" in done.stderr

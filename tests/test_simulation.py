@@ -32,7 +32,11 @@ def test_the_guarantees_hold(first):
 
 def test_a_seed_replays_exactly():
     first, second = simulate(7), simulate(7)
-    assert (first.now, first.faults, first.oracle.deeds) == (second.now, second.faults, second.oracle.deeds)
+    assert (first.now, first.faults, first.oracle.deeds) == (
+        second.now,
+        second.faults,
+        second.oracle.deeds,
+    )
 
 
 def forget_that_updates_were_applied(patch):
@@ -40,8 +44,9 @@ def forget_that_updates_were_applied(patch):
     patch(
         Book,
         "move",
-        lambda book, task, status: (task.kind, status) == (Kind.TRAINING, Status.APPLIED)
-        or move(book, task, status),
+        lambda book, task, status: (
+            (task.kind, status) == (Kind.TRAINING, Status.APPLIED) or move(book, task, status)
+        ),
     )
 
 
@@ -50,8 +55,9 @@ def acknowledge_without_storing(patch):
     patch(
         Book,
         "save",
-        lambda book, record: (isinstance(record, Task) and record.status is Status.RECEIVED)
-        or save(book, record),
+        lambda book, record: (
+            (isinstance(record, Task) and record.status is Status.RECEIVED) or save(book, record)
+        ),
     )
 
 

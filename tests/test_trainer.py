@@ -45,7 +45,11 @@ def test_group_norms_ignore_batch_companions(norm, groups):
 def test_roles():
     def roles(norm):
         entries = make(norm)[1].slot.manifest.entries
-        return {name[2:]: e.role[0] + "v" * e.variance for name, e in entries.items() if name[:2] == "1."}
+        return {
+            name[2:]: e.role[0] + "v" * e.variance
+            for name, e in entries.items()
+            if name[:2] == "1."
+        }
 
     both = {"weight": "t", "bias": "t", "running_mean": "s", "running_var": "sv"}
     assert roles("bn") == both | {"num_batches_tracked": "c"}
@@ -77,7 +81,9 @@ def test_a_result_owes_nothing_to_the_client_that_had_the_slot_before(images):
 
 def test_measuring_takes_64_samples_with_the_clients_own_share(images):
     trainer = make()[1]
-    statistics = trainer.measure(job(trainer, images, personal={"1.alpha": np.ones(16, np.float32)}))
+    statistics = trainer.measure(
+        job(trainer, images, personal={"1.alpha": np.ones(16, np.float32)})
+    )
     assert [layer.count for layer in statistics.layers.values()] == [64 * 1024, 64 * 256, 64 * 64]
     np.testing.assert_allclose(statistics.layers["1"].share, 1 / (1 + np.e), rtol=1e-6)
 

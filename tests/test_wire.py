@@ -66,9 +66,8 @@ def test_the_schema_documents_each_refusal_with_its_real_status():
 
 def test_addresses():
     assert Address.parse("[::1]:80", "--server") == ("::1", 80)
-    assert [Address(h, 1).is_loopback for h in ("localhost", "127.9.9.9", "0.0.0.0", "a.example")] == [
-        True, True, False, False,
-    ]  # fmt: skip
+    assert all(Address(host, 1).is_loopback for host in ("localhost", "127.9.9.9", "::1"))
+    assert not any(Address(host, 1).is_loopback for host in ("0.0.0.0", "a.example"))
     for text in ("7070", "host", "host:70000", "http://host:1", ":7070"):
         with pytest.raises(UserError, match="write HOST:PORT"):
             Address.parse(text, "--server")

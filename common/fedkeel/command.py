@@ -3,10 +3,12 @@
 import errno
 import logging
 import os
+import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import StrEnum, auto
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -29,6 +31,9 @@ MetricsAddress = Annotated[
 Insecure = Annotated[
     bool, typer.Option("--insecure", help="Allow plain text, with no identities, off loopback.")
 ]
+TlsCa = Annotated[Path | None, typer.Option(metavar="FILE", help="Your own authority, in PEM.")]
+TlsCert = Annotated[Path | None, typer.Option(metavar="FILE", help="A certificate from it.")]
+TlsKey = Annotated[Path | None, typer.Option(metavar="FILE", help="That certificate's key.")]
 Logs = Annotated[LogFormat, typer.Option(help="Log lines for people, or as JSON.")]
 
 
@@ -63,6 +68,13 @@ def reporting() -> Iterator[None]:
         cure = "free some space and run again" if full else "check the path and its permissions"
         where = f"{error.filename}: " if error.filename else ""
         sys.exit(f"error: {one_line(f'{where}{error.strerror or error}')}; {cure}")
+
+
+def start_daemon(style: LogFormat) -> None:
+    # Until the event loop takes the signals over. Importing torch leaves seconds for one to come.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: sys.exit(0))
+    start_logs(style)
 
 
 def start_logs(style: LogFormat) -> None:

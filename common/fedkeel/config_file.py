@@ -1,5 +1,6 @@
 """Reading a federation's TOML file and `--set` overrides, with one clear line for any mistake."""
 
+import os
 import tomllib
 import types
 import typing
@@ -59,7 +60,7 @@ def _anchor_paths(tree: dict[str, Any], folder: Path) -> None:
         if isinstance(values, dict) and isinstance(values.get(key), str):
             if not values[key].strip() or "\0" in values[key]:
                 raise UserError(f"{table}.{key} is {values[key]!r}; give a path")
-            values[key] = str((folder / Path(values[key]).expanduser()).absolute())
+            values[key] = str((folder / os.path.expanduser(values[key])).absolute())
 
 
 def _override(tree: dict[str, Any], override: str) -> None:
@@ -118,7 +119,7 @@ def _unknown(key: str) -> str:
     if leaf.lower() in siblings or (sibling and not elsewhere):
         guess = siblings.get(sibling or "")
     else:
-        guess = elsewhere[0] if elsewhere else nearest(key, _KEYS)
+        guess = elsewhere[0] if elsewhere else None if siblings else nearest(key, _KEYS)
     if guess and guess != key:
         return f"unknown key {key!r}; did you mean {guess!r}?"
     return f"unknown key {key!r}; the keys there are {', '.join(sorted(filter(None, siblings)))}"

@@ -3,7 +3,7 @@
 from enum import StrEnum, auto
 from typing import NamedTuple
 
-MAX_NAME = 64
+MAX_NAME = 64  # In bytes of UTF-8, which is what a certificate's common name holds.
 
 
 class Kind(StrEnum):
@@ -40,4 +40,4 @@ class Score(NamedTuple):
 
 
 def is_client_name(name: str) -> bool:
-    return 0 < len(name) <= MAX_NAME and name.isprintable() and name == name.strip()
+    return name.isprintable() and 0 < len(name.encode()) <= MAX_NAME and name == name.strip()

@@ -15,5 +15,6 @@ for seed in range(first, first + count):
             raise
         failures += 1
         print(f"seed {seed}: {error!r}", flush=True)
-print(f"{count} seeds from {first}, {failures} failed; faults injected: {dict(sorted(faults.items()))}")
+print(f"{count} seeds from {first}, {failures} failed")
+print(f"faults injected: {dict(sorted(faults.items()))}")
 sys.exit(bool(failures))

@@ -51,7 +51,9 @@ class Oracle:
                 raise Broken(2, f"task {task} was acknowledged, and the disk has {row}")
             if row.digest and row.digest not in disk.blobs:
                 raise Broken(2, f"the result of task {task} is gone")
-        needed = [digest for row in disk.tasks.values() if row.status in MOVES for digest in row.bundles]
+        needed = [
+            digest for row in disk.tasks.values() if row.status in MOVES for digest in row.bundles
+        ]
         if newest := disk.versions.get(disk.run.version):
             needed.append(newest.weights)
         if not all(digest in disk.blobs for digest in needed):

@@ -69,8 +69,8 @@ def make_scenario(seed):
         loss=sometimes(0.2),
         double=sometimes(0.2),
         delay=sometimes(0.1),
-        server_crash=sometimes(0.015),
-        client_crash=sometimes(0.05),
+        server_crash=sometimes(0.03),
+        client_crash=sometimes(0.1),
         bad_result=sometimes(0.2),
         lost_disk=0 if exact else sometimes(0.3),
         zombie=0 if exact else sometimes(0.4),
@@ -80,4 +80,4 @@ def make_scenario(seed):
     norm = draw.choice(["hbn", "hbn", "hbn", "bn"])
     evaluation = {"every": draw.choice([0, 1, 2])}
     config = toy.config(norm, rounds=draw.randint(2, 4), round=rules, evaluation=evaluation)
-    return Scenario(config, characters, faults, faults_end=draw.uniform(20, 150))
+    return Scenario(config, characters, faults, faults_end=draw.uniform(30, 300))

@@ -19,7 +19,9 @@ class Crash(Exception):
 def frozen(record):
     """A copy that later changes to the record do not reach."""
     clone = object.__new__(type(record))
-    clone.__dict__ = {k: v.copy() if type(v) in (list, dict) else v for k, v in vars(record).items()}
+    clone.__dict__ = {
+        k: v.copy() if type(v) in (list, dict) else v for k, v in vars(record).items()
+    }
     return clone
 
 
@@ -45,7 +47,9 @@ class Disk:
                     rows[key] = frozen(record)
 
     def snapshot(self):
-        tables = ([*map(frozen, rows.values())] for rows in (self.clients, self.tasks, self.versions))
+        tables = (
+            [*map(frozen, rows.values())] for rows in (self.clients, self.tasks, self.versions)
+        )
         return Snapshot(frozen(self.run), copy(self.manifest), *tables)
 
 
@@ -115,7 +119,9 @@ class Server:
             self.world.oracle.check_model(arrays)
             return self._stage(arrays)
 
-        work = Aggregation(self.world.config, self.disk.manifest, self.disk.blobs.__getitem__, write)
+        work = Aggregation(
+            self.world.config, self.disk.manifest, self.disk.blobs.__getitem__, write
+        )
         self.step(lambda core: core.done(job, work.run(job)), job)
 
     def deliver(self, call):
@@ -126,7 +132,12 @@ class Server:
 
     def poll(self, call):
         orders = self.step(lambda core: core.poll(call.caller))
-        if isinstance(orders, Refusal) or orders.task or orders.over or orders.undecided_task != call.args[0]:
+        if (
+            isinstance(orders, Refusal)
+            or orders.task
+            or orders.over
+            or orders.undecided_task != call.args[0]
+        ):
             call.answer(orders)
         elif self.core.orders(call.caller) != orders:
             self._end_poll(call)
@@ -144,7 +155,9 @@ class Server:
 
     def submit(self, call):
         task_id, version, deed, result = call.args
-        kind = {Statistics: Kind.STATISTICS, Score: Kind.EVALUATION}.get(type(result), Kind.TRAINING)
+        kind = {Statistics: Kind.STATISTICS, Score: Kind.EVALUATION}.get(
+            type(result), Kind.TRAINING
+        )
         claim = Claim(task_id, kind, str(deed), version)
         outcome = self.step(lambda core: self._receive(core, call.caller, claim, result))
         if outcome is None:
@@ -163,7 +176,9 @@ class Server:
                 result = result.to_arrays()
             else:
                 initial = task.kind is Kind.INITIAL
-                door.check_tensors(result, manifest.shared() if initial else self.world.update_entries)
+                door.check_tensors(
+                    result, manifest.shared() if initial else self.world.update_entries
+                )
         except Refusal as refusal:
             core.refuse(caller, claim, str(refusal))
         if task.kind is Kind.EVALUATION:

@@ -63,7 +63,9 @@ class World:
             if self.now > self.scenario.faults_end + RECOVERY_S:
                 raise Broken(5, f"stuck at version {self.server.disk.run.version}")
             if self.trace:
-                shown = [getattr(arg, "__name__", None) or getattr(arg, "__dict__", arg) for arg in args]
+                shown = [
+                    getattr(arg, "__name__", None) or getattr(arg, "__dict__", arg) for arg in args
+                ]
                 print(f"{self.now:8.2f} {action.__qualname__} {shown!r:.300}")
             action(*args)
         return self

@@ -1,6 +1,7 @@
 """Real Fedkeel processes for tests, and waiting on what they do."""
 
 import json
+import os
 import re
 import socket
 import subprocess
@@ -17,6 +18,7 @@ from fl_lab.history import as_json, state_folder
 from fl_server.ledger import Ledger
 
 BIN = Path(sys.executable).parent
+ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
 # Every server in the tests runs with torch made unimportable.
 SERVER = "import sys; sys.modules['torch'] = None; {}; from fl_server.cli import app; app()"
 
@@ -78,7 +80,7 @@ class Process:
     def start(self):
         with self.log.open("ab") as file:
             self._from = file.tell()
-            self.popen = subprocess.Popen(self.command, stdout=file, stderr=file)
+            self.popen = subprocess.Popen(self.command, stdout=file, stderr=file, env=ENVIRONMENT)
 
     @property
     def output(self):
@@ -145,6 +147,10 @@ class Daemons:
             *(*prefix, sys.executable, "-c", SERVER.format(prelude)),
             *("--config", config, "--state", self.state, "--listen", listen, *flags),
         )
+
+    def toy_client(self, address, name, prelude="pass"):
+        script = f"{prelude}; from tests.support.toy_client import main; main()"
+        return self.start(sys.executable, "-c", script, address, name, self.folder / name)
 
     def client(self, address, name, data, *flags, prefix=()):
         return self.start(

@@ -56,8 +56,10 @@ class Raw:
 
     def task(self, kind):
         """Its next task, which must be of this kind."""
-        for _ in range(10):
-            if task := self.poll().task:
+        undecided = 0
+        for _ in range(20):
+            _, undecided, task, _ = self.poll(undecided)
+            if task:
                 assert task.kind is kind
                 return task
         raise AssertionError(f"no {kind} task came")
@@ -67,7 +69,9 @@ class Raw:
         return self
 
     def fetch(self, digest, offset=0):
-        parts = list(self.stub.Fetch(pb.FetchRequest(caller=self.caller, digest=digest, offset=offset)))
+        parts = list(
+            self.stub.Fetch(pb.FetchRequest(caller=self.caller, digest=digest, offset=offset))
+        )
         return wire.read_layout(parts[0].bundle), b"".join(part.chunk.data for part in parts[1:])
 
     def model(self, task):

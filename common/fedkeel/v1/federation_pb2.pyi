@@ -65,7 +65,7 @@ class Caller(google.protobuf.message.Message):
     federation: builtins.str
     """The federation's id, from Describe."""
     client: builtins.str
-    """The client's name: 1 to 64 printable characters. Under TLS, its certificate's common name."""
+    """The client's name: printable text of 1 to 64 bytes. Under TLS, its certificate's common name."""
     incarnation: builtins.int
     """A random number that the process picks when it starts. It tells a client from its zombies."""
     def __init__(

@@ -1,0 +1,101 @@
+"""Certificates and keys, as both ends hold them."""
+
+import base64
+import zlib
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
+from fedkeel.errors import UserError
+
+# A federation's own authority certifies one server, so its address needs no checking.
+SERVER_NAME = "server.fedkeel.invalid"
+
+_INVITATION = "fedkeel1-"  # The digit is the format's version.
+_MAX_INVITATION = 8192
+_PEM = serialization.Encoding.PEM
+
+
+def new_key() -> ec.EllipticCurvePrivateKey:
+    return ec.generate_private_key(ec.SECP256R1())
+
+
+def key_text(key: ec.EllipticCurvePrivateKey) -> str:
+    plain = serialization.NoEncryption()
+    return key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, plain).decode()
+
+
+def read_key(text: str) -> ec.EllipticCurvePrivateKey:
+    key = serialization.load_pem_private_key(text.encode(), None)
+    if not isinstance(key, ec.EllipticCurvePrivateKey):
+        raise ValueError("the key is not on an elliptic curve")
+    return key
+
+
+def pem(signed: x509.Certificate | x509.CertificateSigningRequest) -> str:
+    return signed.public_bytes(_PEM).decode()
+
+
+def read_certificate(text: str) -> x509.Certificate:
+    return x509.load_pem_x509_certificate(text.encode())
+
+
+def attribute(certificate: x509.Certificate, oid: x509.ObjectIdentifier) -> str:
+    """One part of the subject, or "" unless there is exactly one."""
+    found = certificate.subject.get_attributes_for_oid(oid)
+    return str(found[0].value) if len(found) == 1 else ""
+
+
+class Credentials(NamedTuple):
+    """PEM texts: whom to trust, and what to show."""
+
+    authority: str
+    certificate: str
+    key: str
+
+    @property
+    def name(self) -> str:
+        return attribute(read_certificate(self.certificate), x509.NameOID.COMMON_NAME)
+
+    def checked(self) -> Self:
+        read_certificate(self.authority)
+        key = serialization.load_pem_private_key(self.key.encode(), None)
+        if key.public_key() != read_certificate(self.certificate).public_key():
+            raise ValueError("the key is not the certificate's")
+        return self
+
+    @classmethod
+    def from_flags(cls, *paths: Path | None) -> Self | None:
+        """The user's own, from --tls-ca, --tls-cert and --tls-key."""
+        if not any(paths):
+            return None
+        if not all(paths):
+            raise UserError("--tls-ca, --tls-cert and --tls-key go together; give all three")
+        try:
+            return cls(*(path.read_text("utf-8-sig") for path in paths if path)).checked()
+        except (ValueError, TypeError, UnsupportedAlgorithm) as error:
+            raise UserError(
+                f"cannot use --tls-ca, --tls-cert and --tls-key ({error!s:.120}); "
+                "give PEM files, with the certificate's own key and no password"
+            ) from None
+
+    def to_invitation(self) -> str:
+        packed = zlib.compress("\0".join(self).encode(), 9)
+        return _INVITATION + base64.urlsafe_b64encode(packed).decode().rstrip("=")
+
+    @classmethod
+    def from_invitation(cls, text: str) -> Self:
+        text = "".join(text.split())  # Mail and terminals fold long lines.
+        try:
+            if not text.startswith(_INVITATION) or len(text) > _MAX_INVITATION:
+                raise ValueError
+            packed = base64.urlsafe_b64decode(text.removeprefix(_INVITATION) + "==")
+            return cls(*zlib.decompress(packed).decode().split("\0")).checked()
+        except (ValueError, TypeError, UnsupportedAlgorithm, zlib.error):
+            raise UserError(
+                f"the invitation is cut off or mistyped; paste all of it, from {_INVITATION} on"
+            ) from None

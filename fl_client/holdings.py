@@ -1,0 +1,14 @@
+"""What is one client's own, in a process that may host many."""
+
+from typing import NamedTuple
+
+from fedkeel.v1 import federation_pb2 as pb
+from fl_client.images import Images
+from fl_client.outbox import Outbox
+
+
+class Holdings(NamedTuple):
+    caller: pb.Caller
+    train: Images
+    test: Images
+    outbox: Outbox

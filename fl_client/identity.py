@@ -1,0 +1,106 @@
+"""A device's key and certificate: from an invitation at first, and renewed by themselves after."""
+
+import asyncio
+import hashlib
+import json
+from datetime import UTC, datetime
+from pathlib import Path
+
+import structlog
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes
+
+from fedkeel.credentials import Credentials, key_text, new_key, pem, read_certificate, read_key
+from fedkeel.disk import check_format, replace_file
+from fedkeel.errors import Refusal, UserError
+from fedkeel.v1 import identity_pb2 as pb
+from fl_client.link import CALL_S, Line, Link
+
+log = structlog.get_logger()
+
+FORMAT = 1
+IDENTITY = "identity.json"
+_NEW_KEY = "enrolling-key.pem"
+_LONGEST_WAIT_S = 3600  # A sleeping device's timers stand still, so it asks often.
+
+
+def _check_alive(credentials: Credentials, what: str) -> None:
+    until = read_certificate(credentials.certificate).not_valid_after_utc
+    if datetime.now(UTC) > until:
+        raise UserError(
+            f"{what} expired on {until:%Y-%m-%d at %H:%M} UTC; ask for a new invitation"
+        )
+
+
+def _fingerprint(invitation: Credentials) -> str:
+    return hashlib.sha256(invitation.certificate.encode()).hexdigest()
+
+
+class Identity:
+    """Kept in the client's state folder, where only its owner can read it."""
+
+    def __init__(self, state: Path, invitation: Credentials | None) -> None:
+        self._path = state / IDENTITY
+        self._spent = ""
+        stored = None
+        if self._path.exists():
+            try:
+                content = json.loads(self._path.read_bytes())
+                check_format(content["format"], FORMAT, self._path)
+                stored = Credentials(*(content[key] for key in Credentials._fields)).checked()
+                self._spent = content["invitation"]
+            except (ValueError, KeyError, TypeError):
+                raise UserError(
+                    f"{self._path} is damaged; remove it, and ask for a new invitation"
+                ) from None
+        # The command that enrolled a device also restarts it.
+        self._invited = invitation is not None and _fingerprint(invitation) != self._spent
+        credentials = invitation if self._invited else stored
+        assert credentials
+        self.credentials = credentials
+        _check_alive(
+            credentials, "the invitation" if self._invited else "this device's certificate"
+        )
+
+    def _store(self, credentials: Credentials) -> None:
+        content = {"format": FORMAT, **credentials._asdict(), "invitation": self._spent}
+        replace_file(self._path, json.dumps(content).encode(), mode=0o600)
+        self.credentials = credentials
+
+    async def enrol(self, link: Link) -> None:
+        """Trade the invitation, if there is a new one, for a certificate."""
+        if not self._invited:
+            return
+        # The key is stored first: after a crash, only the same key can use the invitation again.
+        draft = self._path.with_name(_NEW_KEY)
+        fresh = not draft.exists()
+        if fresh:
+            replace_file(draft, key_text(new_key()).encode(), mode=0o600)
+        key = read_key(draft.read_text())
+        builder = x509.CertificateSigningRequestBuilder().subject_name(x509.Name([]))
+        request = pb.EnrolRequest(request=pem(builder.sign(key, hashes.SHA256())))
+        try:
+            answer = await link.call(lambda line: line.identity.Enrol(request, timeout=CALL_S))
+        except (Refusal, UserError):
+            if fresh:
+                draft.unlink()
+            raise
+        self._spent, self._invited = _fingerprint(self.credentials), False
+        self._store(Credentials(self.credentials.authority, answer.certificate, key_text(key)))
+        draft.unlink()
+        await link.switch(self.credentials)
+        log.info("enrolled", client=self.credentials.name)
+
+    async def keep_renewed(self, link: Link) -> None:
+        async def renew(line: Line) -> pb.RenewResponse:
+            _check_alive(self.credentials, "this device's certificate")
+            return await line.identity.Renew(pb.RenewRequest(), timeout=CALL_S)
+
+        while True:
+            answer = await link.call(renew)
+            if answer.certificate:
+                renewed = self.credentials._replace(certificate=answer.certificate)
+                await asyncio.to_thread(self._store, renewed)
+                await link.switch(renewed)
+                log.info("certificate renewed")
+            await asyncio.sleep(min(max(answer.next_s, 0.1), _LONGEST_WAIT_S))

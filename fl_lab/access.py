@@ -1,0 +1,39 @@
+"""Granting and revoking access. These work on the server's state folder, while it runs or not."""
+
+from datetime import timedelta
+from pathlib import Path
+
+from fedkeel.errors import UserError
+from fedkeel.tasks import MAX_NAME, is_client_name
+from fl_server.authority import Authority
+from fl_server.ledger import Ledger
+from fl_server.register import Register
+
+
+def _check_name(name: str) -> None:
+    if not is_client_name(name):
+        raise UserError(
+            f"{name!r} cannot name a client; give printable text of 1 to {MAX_NAME} bytes"
+        )
+
+
+def invite(state: Path, name: str, life: timedelta) -> str:
+    _check_name(name)
+    authority = Authority.open(state)
+    if authority is None:
+        raise UserError(f"{state} has no authority; make one with `fedkeel authority`")
+    return authority.invite(name, life)
+
+
+def revoke(state: Path, name: str) -> Path:
+    """Returns the file that records it."""
+    _check_name(name)
+    register = Register(state)
+    generation = register.generation(name)
+    if generation is None:
+        with Ledger.reading(state) as ledger:
+            if not (ledger and any(client.name == name for client in ledger.clients())):
+                raise UserError(
+                    f"{name!r} was never invited and never joined in {state}; check both"
+                )
+    return register.enter(name, (generation or 0) + 1)

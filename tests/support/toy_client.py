@@ -1,0 +1,55 @@
+"""The real client driver, link and outbox around the toy model. It starts without torch."""
+
+import asyncio
+import secrets
+import sys
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+from fedkeel import command
+from fedkeel.tasks import Kind
+from fedkeel.transport import Address
+from fedkeel.v1 import federation_pb2 as pb
+from fl_client.core import Trained
+from fl_client.holdings import Holdings
+from fl_client.link import Link
+from fl_client.member import Member
+from fl_client.metrics import Metrics
+from fl_client.outbox import Outbox
+from tests.support import toy
+
+
+class Workshop:
+    """Every result hangs on the model and on the personal state, so any slip shows in a digest."""
+
+    manifest = toy.manifest()
+
+    async def do(self, holdings, work, stop):
+        outbox = holdings.outbox
+        alpha = outbox.blobs.open(work.personal)["n.alpha"] if work.personal else np.zeros(1)
+        value = (
+            zlib.crc32(repr((holdings.caller.client, work.task.bundles, alpha)).encode()) / 2**32
+        )
+        if work.task.kind is Kind.STATISTICS:
+            return toy.statistics(mean=value)
+        if work.task.kind is Kind.INITIAL:
+            return Trained(outbox.put(toy.first_weights()), "", 0)
+        return Trained(outbox.put(toy.update(value)), outbox.put({"n.alpha": alpha + 1}), value)
+
+
+async def take_part(address, name, state):
+    link, outbox = Link(Address.parse(address, "address"), Metrics()), Outbox(Path(state), name)
+    link.retry_s = 0.1
+    answer = await link.call(lambda line: line.federation.Describe(pb.DescribeRequest(protocol=1)))
+    outbox.enter(answer.federation, move_on=False)
+    caller = pb.Caller(federation=answer.federation, client=name, incarnation=secrets.randbits(63))
+    await Member(Holdings(caller, range(10), (), outbox), link, Workshop(), link.metrics).run()
+    await link.close()
+
+
+def main():
+    with command.reporting():
+        command.start_logs(command.LogFormat.TEXT)
+        asyncio.run(take_part(*sys.argv[1:]))
