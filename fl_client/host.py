@@ -176,7 +176,7 @@ class _Host:
 
         async def beat(line: Line) -> pb.HeartbeatResponse:
             pulses = [pb.Pulse(caller=m.caller, task=m.task) for m in members if m.joined]
-            return await line.federation.Heartbeat(
+            return await line.heartbeats.Heartbeat(
                 pb.HeartbeatRequest(pulses=pulses), timeout=CALL_S
             )
 

@@ -50,7 +50,7 @@ def _refusal_in(error: grpc.aio.AioRpcError) -> Refusal | None:
 
 
 class Line:
-    """A channel under one certificate, or none."""
+    """The connections under one certificate, or none."""
 
     def __init__(self, address: Address, credentials: Credentials | None, name: str | None) -> None:
         options: list[tuple[str, int | str]] = [*transport.CLIENT_OPTIONS]
@@ -58,15 +58,24 @@ class Line:
             options.append(("grpc.enable_http_proxy", 0))
         if name:
             options.append(("grpc.default_authority", name))
-        if credentials:
+
+        def connect() -> grpc.aio.Channel:
+            if credentials is None:
+                return grpc.aio.insecure_channel(str(address), options)
             authority, certificate, key = (text.encode() for text in credentials)
             tls = grpc.ssl_channel_credentials(authority, key, certificate)
-            self.channel = grpc.aio.secure_channel(str(address), tls, options)
-        else:
-            self.channel = grpc.aio.insecure_channel(str(address), options)
-        self.federation = cast("FederationServiceAsyncStub", FederationServiceStub(self.channel))
-        self.identity = cast("IdentityServiceAsyncStub", IdentityServiceStub(self.channel))
+            return grpc.aio.secure_channel(str(address), tls, options)
+
+        # Heartbeats have a connection of their own: behind a transfer, they would miss the lease.
+        self._channels = main, beats = connect(), connect()
+        self.federation = cast("FederationServiceAsyncStub", FederationServiceStub(main))
+        self.heartbeats = cast("FederationServiceAsyncStub", FederationServiceStub(beats))
+        self.identity = cast("IdentityServiceAsyncStub", IdentityServiceStub(main))
         self.calls = 0
+
+    async def close(self) -> None:
+        for channel in self._channels:
+            await channel.close()
 
 
 class Link:
@@ -89,7 +98,7 @@ class Link:
         self._trouble: str | None = None
 
     async def close(self) -> None:
-        await self._line.channel.close()
+        await self._line.close()
 
     async def switch(self, credentials: Credentials) -> None:
         """New calls show this certificate. Those in progress end under the old one."""
@@ -98,7 +107,7 @@ class Link:
 
     async def _retire(self, line: Line) -> None:
         if line is not self._line and not line.calls:
-            await line.channel.close()
+            await line.close()
 
     async def once(self, attempt: Callable[[Line], Awaitable[Answer]]) -> Answer:
         line = self._line

@@ -58,8 +58,8 @@ async def upload(
 
         async def parts() -> AsyncIterator[pb.SubmitUpdateRequest]:
             yield pb.SubmitUpdateRequest(offer=offer)
-            for offset in range(await start, size, wire.CHUNK_BYTES):
-                data = await asyncio.to_thread(source.read, offset, wire.CHUNK_BYTES)
+            for offset, length in wire.chunk_spans(await start, size):
+                data = await asyncio.to_thread(source.read, offset, length)
                 yield pb.SubmitUpdateRequest(chunk=tensor_pb2.Chunk(offset=offset, data=data))
                 link.metrics.bytes.labels("sent").inc(len(data))
 

@@ -100,8 +100,8 @@ class Service(FederationServiceServicer):
         if request.offset > blob.layout.size:
             raise invalid(f"the bundle has only {blob.layout.size} bytes")
         await context.write(pb.FetchResponse(bundle=wire.bundle_message(blob.layout, blob.digest)))
-        for offset in range(request.offset, blob.layout.size, wire.CHUNK_BYTES):
-            data = await asyncio.to_thread(blob.read, offset, wire.CHUNK_BYTES)
+        for offset, length in wire.chunk_spans(request.offset, blob.layout.size):
+            data = await asyncio.to_thread(blob.read, offset, length)
             await context.write(pb.FetchResponse(chunk=tensor_pb2.Chunk(offset=offset, data=data)))
             self._metrics.bytes.labels("sent").inc(len(data))
 

@@ -29,11 +29,12 @@ STATUS = {
     Reason.FORBIDDEN: StatusCode.PERMISSION_DENIED,
 }
 
-# A connection that goes silent is dropped within 30 s. The pings also hold NAT mappings open.
+# Pings hold NAT mappings open, and find a connection that has gone silent: on Linux within 30 s,
+# because gRPC makes the keep-alive timeout TCP's own. The wait for a ping's answer stays at its
+# default of 60 s, since on a thin link that answer queues behind a transfer.
 _KEEPALIVE = [
     ("grpc.keepalive_time_ms", 10_000),
     ("grpc.keepalive_timeout_ms", 20_000),
-    ("grpc.http2.ping_timeout_ms", 20_000),
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.max_pings_without_data", 0),
 ]
@@ -44,6 +45,7 @@ SERVER_OPTIONS = [
 ]
 CLIENT_OPTIONS = [
     *_KEEPALIVE,
+    ("grpc.use_local_subchannel_pool", 1),  # Each channel is a connection of its own.
     ("grpc.initial_reconnect_backoff_ms", 200),
     ("grpc.max_reconnect_backoff_ms", 3_000),
 ]

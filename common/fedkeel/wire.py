@@ -1,6 +1,6 @@
 """Between protobuf messages and the types that the rest of the code uses."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -12,12 +12,21 @@ from fedkeel.tensors import DTYPES, Layout, Spec
 from fedkeel.v1 import federation_pb2, statistics_pb2, tensor_pb2
 
 PROTOCOL = 1
-CHUNK_BYTES = 1 << 20
+FIRST_CHUNK_BYTES, CHUNK_BYTES = 1 << 16, 1 << 20
 MAX_DIMENSIONS = 16
 
 _DTYPES = {tensor_pb2.Dtype.Value(f"DTYPE_{name}"): name for name in DTYPES}
 _ROLES = {tensor_pb2.Role.Value(f"ROLE_{role.name}"): role for role in Role}
 _KINDS = {federation_pb2.TaskKind.Value(f"TASK_KIND_{kind.name}"): kind for kind in Kind}
+
+
+def chunk_spans(start: int, size: int) -> Iterator[tuple[int, int]]:
+    """Offsets and lengths. They start small and double, so that on a link that keeps breaking
+    most of what got through is whole chunks."""
+    length = FIRST_CHUNK_BYTES
+    while start < size:
+        yield start, length
+        start, length = start + length, min(2 * length, CHUNK_BYTES)
 
 
 def _spec_message(spec: Spec) -> tensor_pb2.TensorSpec:

@@ -87,8 +87,8 @@ class Rounds:
             self._start(Start(uploads[0]))
         elif tasks := self.working():
             if self._overdue(tasks[0]):
-                self._fleet.withdraw(tasks[0])
-        elif clients := self._fleet.available():
+                self.release(tasks[0])
+        elif clients := self._free():
             client = min(clients, key=lambda client: client.failures)
             book.issue(client, Kind.INITIAL, Lane.ROUND, 0, [])
 
@@ -102,6 +102,10 @@ class Rounds:
             if task.lane is Lane.ROUND
             and (task.kind is Kind.TRAINING or task.status is not Status.RECEIVED)
         }
+
+    def _free(self) -> list[Client]:
+        engaged = self._engaged()
+        return [client for client in self._fleet.available() if client.name not in engaged]
 
     def _fill_fixed(self) -> None:
         book, engaged = self._book, self._engaged()
@@ -122,8 +126,7 @@ class Rounds:
         )
         if vacancies <= 0 or updates >= rules.clients:
             return
-        engaged, drawn = self._engaged(), set(run.drawn)
-        free = [client for client in self._fleet.available() if client.name not in engaged]
+        free, drawn = self._free(), set(run.drawn)
         fresh = [client for client in free if client.name not in drawn]
         chosen = self._fleet.draw(fresh, vacancies, run.version, run.attempt)
         run.drawn += [client.name for client in chosen]
@@ -147,7 +150,7 @@ class Rounds:
 
     def release(self, task: Task) -> None:
         """Stop counting on a task, so that another client can take its place."""
-        if task.status is Status.HELD or task.kind is Kind.INITIAL:
+        if task.status is Status.HELD:
             self._fleet.withdraw(task)
         else:
             self._book.move(task, Status.LATE)
@@ -270,7 +273,8 @@ class Rounds:
         for task in book.select(Lane.ROUND, *MOVES):
             staleness = book.run.version - task.version
             pooled = task.kind is Kind.STATISTICS and task.status is Status.RECEIVED
-            if self.finished or (pooled and staleness > 0):
+            spare = task.kind is Kind.INITIAL and book.run.version >= 0
+            if self.finished or spare or (pooled and staleness > 0):
                 self._fleet.withdraw(task)
             elif staleness > self._rules.max_staleness:
                 client = book.clients[task.client]
