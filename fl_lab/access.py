@@ -30,10 +30,15 @@ def revoke(state: Path, name: str) -> Path:
     _check_name(name)
     register = Register(state)
     generation = register.generation(name)
-    if generation is None:
+    if generation is None:  # Never invited, so it can only have a certificate of the user's own.
         with Ledger.reading(state) as ledger:
             if not (ledger and any(client.name == name for client in ledger.clients())):
                 raise UserError(
-                    f"{name!r} was never invited and never joined in {state}; check both"
+                    f"{name!r} was never invited and never joined; check it and {state}"
+                )
+            if not ledger.uses_tls():
+                raise UserError(
+                    f"the server of {state} takes plain text, where anyone can use any name; "
+                    "run `fedkeel authority`, restart it, and invite the clients that may stay"
                 )
     return register.enter(name, (generation or 0) + 1)

@@ -36,6 +36,10 @@ class Plan:
     config: Config  # With the classes, roster and cohort filled in from the data.
     shares: list[Share]
 
+    @property
+    def has_tests(self) -> bool:
+        return any(share.test for share in self.shares)
+
     def fingerprint(self) -> str:
         """Covers the number, sizes and labels of each client's files, but not their place."""
         hasher = hashlib.sha256()

@@ -50,7 +50,11 @@ def run(config: Config, out: Path, device: str = "auto", metrics: str | None = N
                 if fresh and not _read(out, plan.config.rounds)[0].started:
                     _remove_own(out)  # Bad input leaves nothing behind.
                 raise
-        return _read(out, plan.config.rounds)[1][-1]
+        state, (last,) = _read(out, plan.config.rounds)
+        if last.accuracy is None and plan.has_tests:
+            cause = state.last_failure if state.failures else "it outlasted round.deadline_s"
+            raise UserError(f"round {last.number} was not evaluated ({cause}); run again to retry")
+        return last
 
 
 def _check_out(out: Path, fingerprint: str) -> bool:
@@ -95,7 +99,8 @@ def _finished(out: Path, plan: Plan) -> bool:
     """True if the last round is evaluated, and every client has stored its last verdict."""
     last = _read(out, plan.config.rounds)[1]
     outboxes = (Outbox(out / _CLIENTS / share.name, share.name) for share in plan.shares)
-    return bool(last and last[-1].reviewed) and all(outbox.over for outbox in outboxes)
+    scored = bool(last and last[-1].reviewed and (last[-1].test_samples or not plan.has_tests))
+    return scored and all(outbox.over for outbox in outboxes)
 
 
 def _supervise(plan: Plan, out: Path, device: str, metrics: str | None) -> None:
@@ -153,10 +158,11 @@ def _watch(
         failures = state.failures - (before.failures if state.version == before.version else 0)
         if failures >= hopeless or (failures and state.attempt > before.attempt):
             raise UserError(f"round {state.version + 1} keeps failing: {state.last_failure}")
-        if not serving or not any(hosting):
+        if not (serving and all(hosting)):
             last = _read(out, config.rounds)[1]
             if not (last and last[-1].reviewed):
                 raise UserError("a process was stopped from outside; run again to resume")
-            progress.show(_read(out, progress.first_wanted)[1])
-            return
+            if not (serving and any(hosting)):
+                progress.show(_read(out, progress.first_wanted)[1])
+                return
         time.sleep(_WATCH_S)

@@ -1,5 +1,6 @@
 """The core's jobs: the arithmetic that turns stored results into new blobs."""
 
+import math
 import statistics
 from collections.abc import Callable, Sequence
 
@@ -59,7 +60,7 @@ class Aggregation:
     def _commit(self, job: Commit) -> Product:
         config, base = self._config, job.base
         model = dict(self._read(base.weights))
-        updates = self._updates(job)
+        updates = self._updates(job, self._trained(model))
         pooled = self._pool(job.moments)
         state = self._read(base.rule_state) if base.rule_state else {}
         weights, state = config.rule.apply(self._trained(model), state, updates)
@@ -97,10 +98,16 @@ class Aggregation:
                 raise NotFinite(f"{name!r} would not be finite")
         return typed
 
-    def _updates(self, job: Commit) -> Updates:
+    def _updates(self, job: Commit, trained: Arrays) -> Updates:
         limits = self._config.limits
         weights = capped([task.samples for task in job.updates], limits.weight_ratio)
-        longest = limits.update_norm or float("inf")
+        lengths = [task.norm for task in job.updates]
+        longest = limits.update_ratio * statistics.median_high(lengths)
+        if max(lengths) > longest:
+            # Honest lengths differ widely with a client's steps, but seldom exceed the model's own.
+            own = math.sqrt(sum(np.square(w, dtype=float).sum() for w in trained.values()))
+            longest = max(longest, own)
+        longest = min(longest, limits.update_norm or math.inf)
         return Updates(
             [
                 Update(

@@ -74,7 +74,7 @@ async def serve(config: Config, options: Options) -> None:
                 "serving metrics", address=str(serve_metrics(metrics.registry, options.metrics))
             )
 
-        with Ledger.writing(options.state, stored_settings(config)) as ledger:
+        with Ledger.writing(options.state, stored_settings(config), bool(credentials)) as ledger:
             driver = Driver(config, options.state, ledger, Reports(metrics), first_weights)
             register = Register(options.state) if credentials else None
             gate = Gate(ledger.federation(), driver, metrics, register)

@@ -13,6 +13,7 @@ from fedkeel.tensors import DTYPES, Array, Arrays, Layout
 
 MAX_SAMPLES = 10**9
 MAX_MODEL_BYTES = 16 << 30
+MAX_TENSORS = 10_000
 MAX_COUNT = 10**15
 # Far above what training gives, and low enough that sums and squares stay finite in float32.
 MAX_CHANGE = 1e6
@@ -27,12 +28,18 @@ def check_join(name: str, samples: int, test_samples: int) -> None:
         raise invalid(f"a client holds at most {MAX_SAMPLES} samples")
 
 
+def check_count(what: str, found: int, expected: int) -> None:
+    """Before a message is unpacked, which takes time. A near miss gets a better error later."""
+    if found > 2 * expected + 1000:
+        raise invalid(f"{found} {what} are far more than are expected")
+
+
 def check_manifest(manifest: Manifest, config: Config) -> None:
     """For the first manifest, which all later ones must equal."""
     if not manifest.names(Role.TRAINED):
         raise invalid("the model has no trained tensor")
-    if layout_of(manifest.entries).size > MAX_MODEL_BYTES:
-        raise invalid(f"a model is at most {MAX_MODEL_BYTES >> 30} GiB")
+    if layout_of(manifest.entries).size > MAX_MODEL_BYTES or len(manifest.entries) > MAX_TENSORS:
+        raise invalid(f"a model is at most {MAX_MODEL_BYTES >> 30} GiB, in {MAX_TENSORS} tensors")
     for name, (spec, role, _) in manifest.entries.items():
         if not name.isprintable() or name == "__metadata__":
             raise invalid(f"{name!r:.200} cannot name a tensor")

@@ -9,6 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+import structlog
+
 from fedkeel.blobs import Blobs, DamagedBlob, Staged
 from fedkeel.config import Config
 from fedkeel.errors import Refusal
@@ -19,6 +21,8 @@ from fl_server.core.federation import Federation, inputs
 from fl_server.ledger import BLOBS, Ledger
 from fl_server.reports import Reports
 from fl_server.spool import Spool
+
+log = structlog.get_logger()
 
 TICK_S = 0.1
 
@@ -168,11 +172,26 @@ class Driver:
         work = Aggregation(self.core.config, manifest, self.blobs.open, write, self._first_weights)
         try:
             product = await asyncio.to_thread(work.run, job)
-        except (DamagedBlob, NotFinite) as error:
+        except (OSError, MemoryError):
+            raise
+        except Exception as error:
             digest = error.digest if isinstance(error, DamagedBlob) else None
-            if not any(digest in (None, task.digest) for task in inputs(job)):
-                raise  # The model itself is damaged.
+            if digest and all(digest != task.digest for task in inputs(job)):
+                await self.lose(digest)
+                digest = None
+            elif not inputs(job):
+                raise
+            elif not isinstance(error, DamagedBlob | NotFinite):
+                # Stored results would cause the same error after a restart, so they must go.
+                log.exception("aggregation failed")
             why = f"a stored result was damaged ({digest})" if digest else str(error)
             await self.step(lambda core: core.spoiled(job, digest, why), staged)
         else:
             await self.step(lambda core: core.done(job, product), staged)
+
+    async def lose(self, digest: str) -> None:
+        """Go on without a damaged blob, or raise if the run cannot."""
+        damage = DamagedBlob(self.blobs.folder / digest)
+        if not await self.step(lambda core: core.lose(digest)):
+            raise damage
+        log.error("going on without a damaged blob", path=str(self.blobs.folder / digest))

@@ -36,5 +36,8 @@ def read_first_weights(config: Config) -> dict[str, Array] | None:
 
 def check_fit(weights: dict[str, Array], manifest: Manifest) -> None:
     if difference := Layout.of(weights).difference(layout_of(manifest.shared())):
-        raise Refusal(Reason.MODEL_MISMATCH, f"{difference}, going by model.weights")
+        raise Refusal(
+            Reason.MODEL_MISMATCH,
+            f"the server's model.weights does not fit this model, where {difference}",
+        )
     door.check_tensors(weights, manifest.shared())

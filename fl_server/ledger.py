@@ -3,12 +3,12 @@
 import json
 import secrets
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 
 from fedkeel import wire
 from fedkeel.disk import check_format, sync_folder
@@ -71,7 +71,7 @@ class Ledger:
 
     @classmethod
     @contextmanager
-    def writing(cls, folder: Path, settings: dict[str, Any]) -> Iterator["Ledger"]:
+    def writing(cls, folder: Path, settings: dict[str, Any], tls: bool) -> Iterator["Ledger"]:
         """Open or create the ledger of a folder that this process has locked."""
         path = folder / LEDGER
         with _explained(path):
@@ -89,6 +89,7 @@ class Ledger:
                         ledger._put("meta", "federation", secrets.token_hex(8))
                         ledger._put("meta", "run", json.dumps(vars(Run())))
                     ledger._put("meta", "settings", json.dumps(settings))
+                    ledger._put("meta", "tls", int(tls))
                 sync_folder(folder)
                 yield ledger
                 # One plain file can be copied, and read from a read-only disk.
@@ -98,15 +99,19 @@ class Ledger:
             finally:
                 db.close()
 
-    def _put(self, table: str, key: str | int, record: str | bytes) -> None:
+    def _put(self, table: str, key: str | int, record: str | bytes | int) -> None:
         self._db.execute(f"INSERT OR REPLACE INTO {table} VALUES (?, ?)", (key, record))
 
     def _meta(self, key: str) -> Any:
         row = self._db.execute("SELECT record FROM meta WHERE key = ?", (key,)).fetchone()
         return row[0] if row else None
 
-    def _records(self, kind: type[Record], query: str, *values: int) -> list[Record]:
-        return [_READERS[kind].validate_json(text) for (text,) in self._db.execute(query, values)]
+    def _records(self, kind: type[Record], query: str, *values: int) -> Iterator[Record]:
+        for (text,) in self._db.execute(query, values):
+            try:
+                yield _READERS[kind].validate_json(text)
+            except ValidationError:
+                raise sqlite3.DatabaseError("a record is damaged") from None
 
     def federation(self) -> str:
         return str(self._meta("federation"))
@@ -115,21 +120,29 @@ class Ledger:
         """Those that the server last started with."""
         return dict(json.loads(self._meta("settings")))
 
+    def uses_tls(self) -> bool:
+        """Whether the server did when it last started."""
+        return bool(self._meta("tls"))
+
     def run(self) -> Run:
-        return self._records(Run, "SELECT record FROM meta WHERE key = 'run'")[0]
+        (run,) = self._records(Run, "SELECT record FROM meta WHERE key = 'run'")
+        return run
 
     def clients(self) -> list[Client]:
-        return self._records(Client, "SELECT record FROM clients ORDER BY key")
+        return list(self._records(Client, "SELECT record FROM clients ORDER BY key"))
 
     def versions(self, first: int = 1) -> list[Version]:
+        return list(self._versions(first))
+
+    def _versions(self, first: int) -> Iterator[Version]:
         query = "SELECT record FROM versions WHERE key >= ? ORDER BY key"
         return self._records(Version, query, first)
 
     def snapshot(self) -> Snapshot:
         stored = self._meta("manifest")
         manifest = wire.read_manifest(tensor_pb2.Manifest.FromString(stored)) if stored else None
-        tasks = self._records(Task, "SELECT record FROM tasks")
-        return Snapshot(self.run(), manifest, self.clients(), tasks, self.versions(0))
+        tasks = list(self._records(Task, "SELECT record FROM tasks"))
+        return Snapshot(self.run(), manifest, self.clients(), tasks, self._versions(0))
 
     def save(self, effects: Effects) -> None:
         """Store all of the changes or none. They are on the disk when this returns."""
@@ -139,12 +152,14 @@ class Ledger:
             if effects.manifest:
                 message = wire.manifest_message(effects.manifest)
                 self._put("meta", "manifest", message.SerializeToString())
-            for name, client in effects.clients.items():
-                self._put("clients", name, json.dumps(vars(client)))
-            for number, version in effects.versions.items():
-                self._put("versions", number, json.dumps(vars(version)))
-            for key, task in effects.tasks.items():
-                if task is None:
-                    self._db.execute("DELETE FROM tasks WHERE key = ?", (key,))
-                else:
-                    self._put("tasks", key, json.dumps(vars(task)))
+            tables: dict[str, Mapping[Any, object]] = {
+                "clients": effects.clients,
+                "tasks": effects.tasks,
+                "versions": effects.versions,
+            }
+            for table, records in tables.items():
+                for key, record in records.items():
+                    if record is None:
+                        self._db.execute(f"DELETE FROM {table} WHERE key = ?", (key,))
+                    else:
+                        self._put(table, key, json.dumps(vars(record)))

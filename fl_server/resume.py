@@ -7,7 +7,7 @@ from typing import Any
 
 from fedkeel.config import Config
 from fedkeel.errors import UserError
-from fl_server.ledger import Ledger
+from fl_server.ledger import BLOBS, LEDGER, Ledger
 
 # These change neither what a stored model means nor what a client must know.
 _FREE = ("rounds", "evaluation.", "limits.", "round.", "simulation.data", "simulation.processes")
@@ -36,21 +36,38 @@ def _flat(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield prefix + key, value
 
 
+def _check_unused(folder: Path) -> None:
+    """A new federation would delete the blobs that it found, or hide a run from `history`."""
+    if any((folder / BLOBS).glob("*")):
+        raise UserError(
+            f"{folder} holds {BLOBS}/, but its {LEDGER} is missing or empty; "
+            "restore that file, or use a new folder"
+        )
+    if (folder / "server" / LEDGER).exists():
+        raise UserError(f"the server's state is in {folder / 'server'}; give that as --state")
+    if (folder / "journal.json").exists():
+        raise UserError(f"{folder} holds a client's state; give the server a folder of its own")
+
+
 def check_resume(folder: Path, config: Config) -> None:
     """Refuse a folder that holds another federation. Nothing is written."""
     with Ledger.reading(folder) as ledger:
         if ledger is None:
+            _check_unused(folder)
             return
-        run = ledger.run()
+        run, joined = ledger.run(), bool(ledger.clients())
         # Through Config, so that a key added since the ledger was made has its default.
         before = dict(_flat(Config.model_validate(ledger.settings()).model_dump(mode="json")))
     fixed = _NEVER_FREE + (_DECISIVE if config.round.deterministic and run.started else ())
     for key, value in _flat(stored_settings(config)):
         free = key.startswith(_FREE) and not key.startswith(fixed)
         if value != before[key] and not free:
+            afresh = (
+                "use a new folder" if joined else f"delete its {LEDGER}, since nobody has joined"
+            )
             raise UserError(
                 f"{folder} holds another federation: its {key} is {before[key]!r:.120}, "
-                f"not {value!r:.120}; restore that setting to resume, or use a new folder"
+                f"not {value!r:.120}; restore that setting to resume, or {afresh}"
             )
     if config.rounds < run.version:
         raise UserError(

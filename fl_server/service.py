@@ -6,9 +6,10 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 from functools import lru_cache
 
+import structlog
+
 from fedkeel import transport, wire
 from fedkeel.blobs import DamagedBlob
-from fedkeel.config import MAX_CLIENTS
 from fedkeel.errors import Reason, Refusal, invalid
 from fedkeel.manifest import Manifest
 from fedkeel.tasks import Kind, Score
@@ -23,6 +24,8 @@ from fl_server.first_weights import check_fit
 from fl_server.gate import Context, Gate
 from fl_server.metrics import Metrics
 from fl_server.uploads import Uploads, refusing, to_its_end
+
+log = structlog.get_logger()
 
 OFFER_S = 30
 MAX_REASON = 300
@@ -58,18 +61,28 @@ class Service(FederationServiceServicer):
 
     async def Join(self, request: pb.JoinRequest, context: Context) -> pb.JoinResponse:
         async with self._gate.calling(context, request.caller) as caller:
-            samples, test_samples = request.samples, request.test_samples
-            door.check_join(caller.client, samples, test_samples)
-            manifest = wire.read_manifest(request.manifest)
-            if self._driver.core.book.manifest is None:
-                door.check_manifest(manifest, self._config)
-                if self._first_weights is not None:
-                    await asyncio.to_thread(check_fit, self._first_weights, manifest)
-            stored = request.stored_tasks[:2]
-            await self._driver.step(
-                lambda c: c.join(caller, manifest, samples, test_samples, stored)
-            )
+            counts = request.samples, request.test_samples
+            door.check_join(caller.client, *counts)
+            try:
+                manifest = await self._checked_manifest(request.manifest)
+                stored = request.stored_tasks[:2]
+                await self._driver.step(lambda core: core.join(caller, manifest, *counts, stored))
+            except Refusal as refusal:
+                log.warning("join refused", client=caller.client, why=str(refusal))
+                raise
         return pb.JoinResponse()
+
+    async def _checked_manifest(self, message: tensor_pb2.Manifest) -> Manifest:
+        book = self._driver.core.book
+        settled = book.manifest if book.run.version >= 0 else None
+        most = len(settled.entries) if settled else door.MAX_TENSORS
+        door.check_count("tensors", max(len(message.entries), len(message.layers)), most)
+        manifest = wire.read_manifest(message)
+        if not settled and manifest != book.manifest:
+            door.check_manifest(manifest, self._config)
+            if self._first_weights is not None:
+                await asyncio.to_thread(check_fit, self._first_weights, manifest)
+        return manifest
 
     async def Poll(self, request: pb.PollRequest, context: Context) -> pb.PollResponse:
         driver = self._driver
@@ -90,10 +103,11 @@ class Service(FederationServiceServicer):
             await self._driver.step(lambda core: core.check_fetch(caller, request.digest))
             try:
                 await self._send(request, context)
-            except (FileNotFoundError, DamagedBlob) as error:
+            except (FileNotFoundError, DamagedBlob):
                 # Collected since, if the task has ended. If not, the blob is lost.
                 await self._driver.step(lambda core: core.check_fetch(caller, request.digest))
-                raise DamagedBlob(self._driver.blobs.folder / request.digest) from error
+                await self._driver.lose(request.digest)
+                raise Refusal(Reason.UNKNOWN_DIGEST, "that bundle was lost; poll") from None
 
     async def _send(self, request: pb.FetchRequest, context: Context) -> None:
         blob = await asyncio.to_thread(self._open_blob, request.digest)
@@ -122,6 +136,10 @@ class Service(FederationServiceServicer):
         claim = Claim(request.task, Kind.STATISTICS, fingerprint)
         if task := await driver.step(lambda core: core.admit(caller, claim)):
             async with refusing(driver, caller, claim):
+                layers = self._manifest.layers
+                door.check_count("layers", len(request.statistics.layers), len(layers))
+                values = request.statistics.ByteSize() // 8
+                door.check_count("values", values, sum(3 * count + 32 for count in layers.values()))
                 statistics = wire.read_statistics(request.statistics)
                 door.check_statistics(statistics, self._manifest, task.samples)
             staged = await asyncio.to_thread(driver.blobs.stage, statistics.to_arrays())
@@ -175,8 +193,8 @@ class Service(FederationServiceServicer):
         if not request.pulses:
             return response
         async with self._gate.passing(context, request.pulses[0].caller.client) as peer:
-            if len(request.pulses) > MAX_CLIENTS:
-                raise invalid(f"a heartbeat holds at most {MAX_CLIENTS} pulses")
+            expected = 1 if peer else len(self._driver.core.book.clients)
+            door.check_count("pulses", len(request.pulses), expected)
             pulses = [
                 (self._gate.caller(pulse.caller, peer), pulse.task) for pulse in request.pulses
             ]

@@ -54,6 +54,7 @@ class Uploads:
         self._driver = driver
         self._metrics = metrics
         self._calls: dict[int, asyncio.Task[Any]] = {}
+        self._displaced: set[asyncio.Task[Any]] = set()
 
     async def receive(
         self,
@@ -109,6 +110,7 @@ class Uploads:
     def _check_offer(self, offer: pb.Offer, entries: dict[str, Entry]) -> Layout:
         if not re.fullmatch("[0-9a-f]{64}", offer.bundle.digest):
             raise invalid("a digest is 64 lower-case hex digits")
+        door.check_count("tensors", len(offer.bundle.tensors), len(entries))
         layout = wire.read_layout(offer.bundle)
         door.check_layout(layout, entries)
         door.check_loss(offer.loss)
@@ -118,7 +120,9 @@ class Uploads:
     async def _alone(self, task: int) -> AsyncIterator[None]:
         """Take over from an earlier call, whose connection may be dead without our knowing."""
         while earlier := self._calls.get(task):
-            earlier.cancel()
+            if earlier not in self._displaced:
+                self._displaced.add(earlier)
+                earlier.cancel()
             await asyncio.wait([earlier])
         current = asyncio.current_task()
         assert current
@@ -126,5 +130,11 @@ class Uploads:
         try:
             with self._driver.uploading(task):
                 yield
+        except asyncio.CancelledError:
+            if current in self._displaced:  # If its client is still there, it must hear a status.
+                current.uncancel()
+                raise Refusal(Reason.BUSY, "a newer call has taken this upload over") from None
+            raise
         finally:
+            self._displaced.discard(current)
             del self._calls[task]

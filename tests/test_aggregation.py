@@ -55,6 +55,16 @@ def test_one_client_cannot_outweigh_the_median_by_more_than_the_ratio():
     assert bench.commit(updates)["w"][0] == 4
 
 
+def test_an_update_far_longer_than_the_others_and_the_model_is_shortened():
+    def mean(model):
+        bench = Bench()
+        bench.model["w"] = np.float32([model, model])
+        updates = [bench.task(toy.update(x), 10, norm=x * 2**0.5) for x in (1, 1, 1000)]
+        return bench.commit(updates)["w"][0] - model
+
+    assert [mean(0), mean(100), mean(2000)] == pytest.approx([22 / 3, 102 / 3, 1002 / 3])
+
+
 def test_a_long_update_is_shortened_to_the_limit():
     bench = Bench(update_norm=1.0)
     model = bench.commit([bench.task(toy.update(300), 10, norm=300 * 2**0.5)])

@@ -11,6 +11,7 @@ from safetensors.numpy import save_file
 from fl_client.core import Journal
 from fl_client.outbox import Outbox
 from tests.support.daemons import BIN, contents, free_address, write_config
+from tests.support.raw import Raw
 
 
 @contextmanager
@@ -70,6 +71,28 @@ def test_a_ledger_that_is_newer_or_damaged(daemons):
     assert "format version 99" in daemons.server().error()
     (daemons.state / "ledger.sqlite").write_bytes(b"not a ledger" * 100)
     assert "restore the state folder" in daemons.server().error()
+
+
+@pytest.mark.parametrize(
+    ("file", "message"),
+    [
+        ("blobs/" + "0" * 64, "is missing or empty; restore"),
+        ("server/ledger.sqlite", "give that as --state"),
+        ("journal.json", "holds a client's state"),
+    ],
+)
+def test_a_new_server_does_not_move_into_a_used_folder(daemons, file, message):
+    (daemons.state / file).parent.mkdir(parents=True)
+    (daemons.state / file).write_text("precious")
+    with unchanged(daemons.folder):
+        assert message in daemons.server().error()
+
+
+def test_nobody_can_be_revoked_where_nobody_has_an_identity(daemons):
+    Raw(daemons.server().address, "a").join()
+    assert (
+        "takes plain text" in daemons.start(BIN / "fedkeel", "revoke", daemons.state, "a").error()
+    )
 
 
 def test_a_client_refuses_bad_flags_without_a_server(daemons, tmp_path, images):

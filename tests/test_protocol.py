@@ -59,6 +59,14 @@ def test_repeats_get_the_same_answer_and_count_once(daemons):
     assert a.poll().applied_task == task.id
 
 
+def test_a_client_that_joins_again_with_no_data_keeps_the_weight_it_was_drawn_with(daemons):
+    _, client = federation(daemons)
+    task = client.task(Kind.STATISTICS)
+    client.join(samples=0).measure(task)
+    client.upload(client.task(Kind.TRAINING), toy.update(1))
+    assert wait_until(lambda: history(daemons.state))[0]["samples"] == 10
+
+
 def test_joins_and_calls_that_do_not_belong(daemons):
     server = daemons.server()
     first = Raw(server.address, "a")
@@ -74,6 +82,9 @@ def test_joins_and_calls_that_do_not_belong(daemons):
         first.join(manifest=toy.manifest(width=2**40))
     with refused(Reason.INVALID, "printable"):
         Raw(server.address, "two\nlines").join()
+    with refused(Reason.INVALID, "far more"):
+        first.join(manifest=Manifest({}, dict.fromkeys(map(str, range(50_000)), 1)))
+    Raw(server.address, "wrong", width=5).join().leave()  # It leaves no weights, and so no mark.
     first.join()
     with refused(Reason.MODEL_MISMATCH, "'w' is F32 [3], not F32 [2]"):
         Raw(server.address, "b", width=3).join()
@@ -153,8 +164,9 @@ def test_bad_scores_are_refused_and_good_ones_are_summed(daemons):
     judges = [Raw(server.address, name, "gn").join(0, 30) for name in "abcde"]
     trainer.train(1)
     for judge, score in zip(judges, [(10, 11), (31, 0), (10, 5, np.inf)], strict=False):
-        with refused(Reason.INVALID):
-            judge.score(judge.task(Kind.EVALUATION), *score)
+        for _ in range(3):
+            with refused(Reason.INVALID):
+                judge.score(judge.task(Kind.EVALUATION), *score)
     judges[3].score(judges[3].task(Kind.EVALUATION), 30, 0)
     judges[4].score(judges[4].task(Kind.EVALUATION), 10, 10)
     for client in (trainer, *judges):
@@ -191,6 +203,8 @@ def test_a_new_call_takes_an_upload_over_from_one_that_hangs(daemons):
     parts.put(pb.SubmitUpdateRequest(offer=offer))
     assert next(hanging).offset == 0
     assert client.send(task, bundle, data)[-1].acknowledged
+    with refused(Reason.BUSY, "taken this upload over"):
+        next(hanging)
     parts.put(None)
     assert client.model(client.task(Kind.TRAINING))["w"].tolist() == [2, 2]
 

@@ -280,3 +280,69 @@ def test_a_new_process_fences_off_the_old_and_a_lost_disk_is_reported():
     join(Caller("a", 3), toy.manifest(), 10, 0, [])
     story.settle()
     assert story.noted(DiskLost) == [("a",)]
+
+
+def test_a_client_that_polls_but_never_delivers_costs_ever_fewer_deadlines():
+    story = Story("abm", "bn", rounds=150, clients=2, over_select=1.5, deadline_s=50)
+    while story.version < 150:
+        story.poll("m")
+        version = story.version
+        story.train("a", "b")
+        if story.version == version:
+            story.wait(50)
+    assert story.now == 100, "it is awaited after 3 misses, and again after 12 more"
+
+
+def test_a_client_that_keeps_missing_deadlines_rests_until_the_quorum_needs_it():
+    story = Story("am", "bn", clients=2, quorum=1, max_staleness=0, deadline_s=50)
+    for _ in range(4):
+        while not story.poll("m").task:
+            story.wait(1)
+        story.train("a")
+        story.wait(50)
+    assert story.noted(Rested) == [("m", 50), ("m", 100)]
+    story.poll("m")
+    story.wait(49)
+    assert story.holders() == ["a"]
+    story.wait(2)
+    assert story.holders() == ["a", "m"]
+
+
+def test_a_last_pass_that_outlasts_the_deadline_still_counts():
+    story = Story("a", rounds=1, clients=1, deadline_s=10)
+    story.train("a")
+    task = story.poll("a").task
+    story.wait(25)
+    story.submit("a", task)
+    assert story.core.over
+
+
+def test_an_evaluation_outlasts_a_failure_and_a_restart_of_its_client():
+    story = Story("ae", "bn", rounds=1, clients=1, lease_s=10, samples={"e": 0}, tests={"e": 4})
+    story.train("a")
+    story.fail("e")
+    story.wait(100)
+    story.core.leave(Caller("e", 1))
+    story.wait(29)
+    story.do("e", Kind.EVALUATION, correct=3)
+    assert story.versions[1].accuracy == 0.75
+
+
+def test_an_evaluator_that_is_gone_for_good_does_not_hold_the_end():
+    story = Story("ae", "bn", rounds=1, clients=1, lease_s=10, samples={"e": 0}, tests={"e": 4})
+    story.silent.add("e")
+    story.train("a")
+    story.wait(40)
+    assert (story.core.over, story.versions[1].accuracy) == (True, None)
+
+
+def test_damaged_serving_statistics_are_measured_again_but_a_damaged_model_is_the_end():
+    story = Story("a", rounds=1, clients=1, tests={"a": 4})
+    story.train("a")
+    story.do("a", Kind.STATISTICS)
+    weights, serving = story.orders("a").task.bundles
+    assert not story.core.lose(weights)
+    assert story.core.lose(serving)
+    story.do("a", Kind.STATISTICS)
+    story.do("a", Kind.EVALUATION)
+    assert story.core.over

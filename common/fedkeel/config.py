@@ -161,6 +161,7 @@ class Evaluation(Settings):
 
 class Limits(Settings):
     weight_ratio: float = Field(default=20, ge=1)
+    update_ratio: float = Field(default=20, ge=1)
     update_norm: Positive | None = None
 
 

@@ -19,7 +19,10 @@ class Book:
         self.run = snapshot.run
         self.manifest = snapshot.manifest
         self.clients = {client.name: client for client in snapshot.clients}
-        self.versions = {version.number: version for version in snapshot.versions}
+        self.versions: dict[int, Version] = {}
+        for version in snapshot.versions:  # One at a time: a long run has many.
+            self.versions[version.number] = version
+            self.retire_versions()
         self.live: dict[int, Task] = {}  # Tasks whose status is not final, oldest first.
         self.tasks_of: dict[str, dict[int, Task]] = defaultdict(dict)
         for task in sorted(snapshot.tasks, key=lambda task: task.id):
@@ -27,7 +30,7 @@ class Book:
             if task.status in MOVES:
                 self.live[task.id] = task
         self.issued_at = dict.fromkeys(self.live, now)
-        self.retire_versions()
+        self.effects.collect = True
 
     @property
     def current(self) -> Version:
@@ -43,6 +46,13 @@ class Book:
                 self.effects.tasks[record.id] = record
             case Version():
                 self.effects.versions[record.number] = self.versions[record.number] = record
+
+    def forget_clients(self) -> None:
+        self.effects.clients |= dict.fromkeys(self.clients)
+        for tasks in self.tasks_of.values():
+            self.effects.tasks |= dict.fromkeys(tasks)
+        for table in (self.clients, self.tasks_of, self.live, self.issued_at):
+            table.clear()
 
     def select(self, lane: Lane, *statuses: Status, kind: Kind | None = None) -> list[Task]:
         return [
@@ -64,7 +74,8 @@ class Book:
         bundles: Iterable[str],
         status: Status = Status.OPEN,
     ) -> Task:
-        samples = client.test_samples if kind is Kind.EVALUATION else client.samples
+        # At least 1, since a client may have joined again with less data after it was drawn.
+        samples = max(client.test_samples if kind is Kind.EVALUATION else client.samples, 1)
         task = Task(
             self.run.next_task, client.name, kind, lane, version, list(bundles), samples, status
         )

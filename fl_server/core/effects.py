@@ -83,10 +83,12 @@ Note = Moved | Committed | Abandoned | Reviewed | Rested | DiskLost
 
 @dataclass
 class Effects:
+    """Among the records, None means: forget it."""
+
     run: Run | None = None
     manifest: Manifest | None = None
-    clients: dict[str, Client] = field(default_factory=dict)
-    tasks: dict[int, Task | None] = field(default_factory=dict)  # None: forget it.
+    clients: dict[str, Client | None] = field(default_factory=dict)
+    tasks: dict[int, Task | None] = field(default_factory=dict)
     versions: dict[int, Version] = field(default_factory=dict)
     collect: bool = False  # Some blobs may no longer be needed.
     woken: set[str] = field(default_factory=set)

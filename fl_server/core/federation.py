@@ -97,7 +97,12 @@ class Federation:
     ) -> None:
         book = self.book
         if book.manifest and (difference := book.manifest.difference(manifest)):
-            raise Refusal(Reason.MODEL_MISMATCH, difference)
+            others = self.fleet.online.keys() - {caller.client}
+            if book.run.version >= 0 or self.rounds.job or others:
+                raise Refusal(Reason.MODEL_MISMATCH, difference)
+            # Those who brought the other model are gone, and left no weights.
+            book.forget_clients()
+            book.manifest = None
         client = book.clients.get(caller.client)
         if client is None:
             if len(book.clients) >= MAX_CLIENTS:
@@ -143,7 +148,7 @@ class Federation:
         if self.config.round.deterministic:  # Any client makes the same first weights.
             tasks = [task for task in tasks if task.kind is Kind.INITIAL]
         for task in tasks:
-            (self.rounds if task.lane is Lane.ROUND else self.reviews).release(task)
+            self.fleet.release(task)
         return bool(tasks)
 
     # Handing out work.
@@ -249,6 +254,24 @@ class Federation:
         book.save(book.run)
         book.effects.collect = True
         self.fleet.blame(book.clients[task.client])
+
+    def lose(self, digest: str) -> bool:
+        """Do without a damaged blob. False if that is the model itself."""
+        book = self.book
+        if digest in (book.current.weights, book.current.sent, book.current.rule_state):
+            return False
+        for task in list(book.live.values()):
+            if digest in task.bundles and task.status is not Status.RECEIVED:
+                self.fleet.withdraw(task)
+        for version in book.versions.values():
+            if digest in (version.weights, version.serving):
+                version.serving = None  # To be measured again, if the weights are whole.
+                version.due &= digest != version.weights
+                book.save(version)
+        if digest == book.run.barrier and not self.rounds.job:
+            self.rounds.spoiled([], "its training statistics were damaged")
+        book.effects.collect = True
+        return True
 
     # The ends of jobs.
 

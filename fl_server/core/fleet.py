@@ -9,7 +9,7 @@ from fl_server.core.effects import Rested
 from fl_server.core.records import WORKABLE, Client, Status, Task
 
 FAILURES_BEFORE_REST = 3
-LONGEST_REST = 16  # In leases.
+LONGEST_REST = 16
 
 
 class Fleet:
@@ -57,14 +57,29 @@ class Fleet:
             self._occupied.add(task.client)
         self._book.move(task, status)
 
-    def blame(self, client: Client) -> None:
+    def release(self, task: Task) -> None:
+        """Stop counting on a task, so that another client can take its place."""
+        if task.status is Status.HELD:
+            self.withdraw(task)
+        else:
+            self._book.move(task, Status.LATE)
+
+    def blame(self, client: Client, overdue: bool = False) -> None:
+        """Count a failure. A rest is measured in what the failure cost: a lease, or a deadline."""
+        rules = self._config.round
         client.failures += 1
         self._book.save(client)
         if client.failures >= FAILURES_BEFORE_REST:
             doublings = min(client.failures - FAILURES_BEFORE_REST, 32)
-            seconds = self._config.round.lease_s * min(2**doublings, LONGEST_REST)
+            seconds = (rules.deadline_s if overdue else rules.lease_s) * min(
+                2**doublings, LONGEST_REST
+            )
             self._rest_until[client.name] = self._book.now + seconds
             self._book.effects.notes.append(Rested(client.name, seconds))
+
+    def recall(self) -> None:
+        """End every rest, because there is no quorum without those who are resting."""
+        self._rest_until.clear()
 
     def resting(self, name: str) -> bool:
         return name in self._rest_until and self._book.now < self._rest_until[name]

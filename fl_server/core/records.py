@@ -1,5 +1,6 @@
 """What the ledger stores. A change to these fields is a change to the ledger's format."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 
@@ -50,6 +51,7 @@ class Task:
     samples: int  # What the client holds; after an evaluation, what it scored.
     status: Status = Status.OPEN
     awaited: bool = False  # Its round does not close on its target without it.
+    overdue: bool = False  # It was given its time, and not merely outrun by faster clients.
     fingerprint: str = ""  # Of its result as it was submitted.
     digest: str = ""  # Of its result's blob.
     loss: float = 0.0
@@ -70,6 +72,7 @@ class Client:
     applied_task: int = 0
     failures: int = 0  # In a row.
     misses: int = 0  # Tasks that went stale since it was last applied or awaited.
+    waits: int = 0  # Times that it was awaited since it was last applied.
     drawn: int = 0
     applied: int = 0
 
@@ -117,4 +120,4 @@ class Snapshot:
     manifest: Manifest | None = None
     clients: list[Client] = field(default_factory=list)
     tasks: list[Task] = field(default_factory=list)
-    versions: list[Version] = field(default_factory=list)
+    versions: Iterable[Version] = ()  # Oldest first.

@@ -1,13 +1,16 @@
 """Reviews: give a version its serving statistics if it lacks them, then have it evaluated."""
 
+from collections import Counter
+
 from fedkeel.config import Config
 from fedkeel.tasks import Kind
 from fl_server.core.book import Book
-from fl_server.core.effects import Product, Reviewed, Serve
+from fl_server.core.effects import Abandoned, Product, Reviewed, Serve
 from fl_server.core.fleet import Fleet
-from fl_server.core.records import MOVES, Client, Lane, Status, Task, Version
+from fl_server.core.records import MOVES, WORKABLE, Client, Lane, Status, Task, Version
 
 BACKLOG = 4  # Versions that may wait for evaluation, each holding its blobs on disk.
+TRIES = 3  # For each client at one evaluation.
 PATIENCE = 3  # Leases to wait when every client with test data is offline.
 
 
@@ -21,9 +24,9 @@ class Reviews:
         self._fleet = fleet
         self.job: Serve | None = None
         self._stage: tuple[int, Kind] | None = None
-        self._opened = book.now
+        self._opened = self._last_worked = book.now
         self._attempt = 0
-        self._asked: set[str] = set()
+        self._asked: Counter[str] = Counter()
         if book.run.version >= config.rounds:
             self.consider(book.current)
 
@@ -32,11 +35,13 @@ class Reviews:
         return sorted(versions, key=lambda version: version.number)
 
     def consider(self, version: Version) -> None:
-        """Queue a new version if it is to be evaluated."""
+        """Queue a new version, or a last one that a restart finds unscored, if it is wanted."""
         every = self._config.evaluation.every
         regular = every > 0 and version.number > 0 and version.number % every == 0
         room = self._rules.deterministic or len(self.due()) < BACKLOG
-        if not version.reviewed and (version.number >= self._config.rounds or (regular and room)):
+        if version.accuracy is None and (
+            version.number >= self._config.rounds or (regular and room)
+        ):
             version.due = True
             self._book.save(version)
 
@@ -54,23 +59,26 @@ class Reviews:
         return version.serving is None and not (open_round and version.sent == version.weights)
 
     def advance(self) -> None:
-        while not self.job and (due := self.due()):
-            version = due[0]
-            if version.serving is not None:
-                self._enter(version, Kind.EVALUATION)
+        while not self.job:
+            version = next(iter(self.due()), None)
+            if version and version.serving is not None:
+                self._enter((version.number, Kind.EVALUATION))
                 self._evaluate(version)
-            elif self._needs_pass(version):
-                self._enter(version, Kind.STATISTICS)
+            elif version and self._needs_pass(version):
+                self._enter((version.number, Kind.STATISTICS))
                 self._measure(version)
-            if version.due:
+            else:
+                self._enter(None)
+            if version is None or version.due:
                 return
 
-    def _enter(self, version: Version, kind: Kind) -> None:
-        if self._stage != (version.number, kind):
-            self._stage = (version.number, kind)
-            self._opened, self._attempt, self._asked = self._book.now, 0, set()
+    def _enter(self, stage: tuple[int, Kind] | None) -> None:
+        """Begin to measure or evaluate a version, or to do nothing. All else is withdrawn."""
+        if stage is None or stage != self._stage:
+            self._stage, self._attempt, self._asked = stage, 0, Counter()
+            self._opened = self._last_worked = self._book.now
             for task in self._book.select(Lane.REVIEW, *MOVES):
-                if (task.version, task.kind) != self._stage:
+                if (task.version, task.kind) != stage:
                     self._fleet.withdraw(task)
 
     @property
@@ -85,64 +93,72 @@ class Reviews:
     def _ask(self, clients: list[Client], kind: Kind, version: Version) -> None:
         bundles = [digest for digest in (version.weights, version.serving) if digest]
         for client in clients:
-            self._asked.add(client.name)
+            self._asked[client.name] += 1
             self._book.issue(client, kind, Lane.REVIEW, version.number, bundles)
 
-    def release(self, task: Task) -> None:
-        """The task's client is gone. It may be asked again if it comes back in time."""
-        self._asked.discard(task.client)
-        self._fleet.withdraw(task)
+    def _working(self) -> list[Task]:
+        """Tasks that are counted on, and late ones whose client has come back."""
+        tasks = self._book.select(Lane.REVIEW, *WORKABLE)
+        online = self._fleet.online
+        return [
+            t for t in tasks if t.status is Status.OPEN or (t.client in online and not t.overdue)
+        ]
 
     def _measure(self, version: Version) -> None:
         """A statistics-only pass. It never moves the training statistics."""
         book, rules = self._book, self._rules
         moments = book.received(Lane.REVIEW, Kind.STATISTICS)
         if len(moments) < rules.clients and not self._expired:
-            self._ask(self._measurers(version), Kind.STATISTICS, version)
-        working = book.select(Lane.REVIEW, Status.OPEN)
+            self._ask(self._measurers(version, len(moments)), Kind.STATISTICS, version)
+        working = self._working()
         stopped = self._expired or not working
         if len(moments) >= (rules.fewest if stopped else rules.clients):
             self.job = Serve(version, moments)
             book.effects.jobs.append(self.job)
         elif self._expired:
-            for task in working:
-                self._fleet.withdraw(task)
-            self._opened, self._asked = book.now, set()
+            why = (
+                f"{len(moments)} clients measured it for serving, and the quorum is {rules.fewest}"
+            )
+            book.effects.notes.append(Abandoned(version.number, why))
+            for task in working:  # The weights are the same, so their moments stay welcome.
+                task.overdue = True
+                if task.status is Status.OPEN:
+                    self._fleet.release(task)
+            self._fleet.recall()
+            self._opened, self._asked = book.now, Counter()
             self._attempt += 1
 
-    def _measurers(self, version: Version) -> list[Client]:
+    def _measurers(self, version: Version, received: int) -> list[Client]:
         rules, fleet = self._rules, self._fleet
         if rules.deterministic:
             return self._without_task(fleet.fixed_cohort(version.number))
-        engaged = len(self._book.select(Lane.REVIEW, *MOVES))
+        engaged = received + len(self._working())
         if engaged >= rules.cohort:
             return []
         free = self._without_task(fleet.available())
         fresh = [client for client in free if client.name not in self._asked]
-        return fleet.draw(
-            fresh, rules.cohort - engaged, version.number, self._attempt
-        ) or fleet.draw(free, max(rules.fewest - engaged, 0), version.number, self._attempt)
+        chosen = fleet.draw(fresh, rules.cohort - engaged, version.number, self._attempt)
+        short = max(rules.fewest - engaged, 0)
+        return chosen or fleet.draw(free, short, version.number, self._attempt)
 
     def _evaluate(self, version: Version) -> None:
         book, rules = self._book, self._rules
         holders = [client for client in book.clients.values() if client.test_samples]
+        untried = {client.name for client in holders if self._asked[client.name] < TRIES}
         if rules.deterministic:
             self._ask(self._without_task(holders), Kind.EVALUATION, version)
         elif not self._expired:
             free = self._without_task(self._fleet.available())
-            fresh = [c for c in free if c.test_samples and c.name not in self._asked]
-            self._ask(fresh, Kind.EVALUATION, version)
-        scores = book.received(Lane.REVIEW, Kind.EVALUATION)
-        working = book.select(Lane.REVIEW, Status.OPEN)
+            self._ask([c for c in free if c.name in untried], Kind.EVALUATION, version)
+        scores, working = book.received(Lane.REVIEW, Kind.EVALUATION), self._working()
+        if working:
+            self._last_worked = book.now
         if rules.deterministic:
             complete = len(scores) >= len(holders)
         else:
-            waited = book.now - self._opened >= PATIENCE * rules.lease_s
-            all_asked = all(client.name in self._asked for client in holders)
-            complete = self._expired or (not working and (bool(scores) or all_asked or waited))
+            waited = book.now - self._last_worked >= PATIENCE * rules.lease_s
+            complete = self._expired or (not working and (bool(scores) or not untried or waited))
         if complete:
-            for task in working:
-                self._fleet.withdraw(task)
             self._record(version, scores)
 
     def _record(self, version: Version, scores: list[Task]) -> None:

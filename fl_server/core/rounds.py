@@ -87,7 +87,7 @@ class Rounds:
             self._start(Start(uploads[0]))
         elif tasks := self.working():
             if self._overdue(tasks[0]):
-                self.release(tasks[0])
+                self._fleet.release(tasks[0])
         elif clients := self._free():
             client = min(clients, key=lambda client: client.failures)
             book.issue(client, Kind.INITIAL, Lane.ROUND, 0, [])
@@ -119,7 +119,8 @@ class Rounds:
         rules, run = self._rules, self._book.run
         if rules.in_flight:
             for task in filter(self._overdue, self.working()):
-                self.release(task)
+                task.overdue = True
+                self._fleet.release(task)
         working, updates = len(self.working()), len(self.updates())
         vacancies = (
             rules.in_flight - working if rules.in_flight else rules.cohort - working - updates
@@ -143,17 +144,12 @@ class Rounds:
         kind = Kind.STATISTICS if self._config.norm.measures else Kind.TRAINING
         task = book.issue(client, kind, Lane.ROUND, book.run.version, [book.current.sent])
         # Faster clients would otherwise close every round before a slow one's data could count.
-        if client.misses >= MISSES_BEFORE_WAIT:
+        # Each wait in vain makes the next much rarer. Asynchronous training waits for nobody.
+        if client.misses >= MISSES_BEFORE_WAIT * 4**client.waits and not self._rules.in_flight:
             task.awaited, client.misses = True, 0
+            client.waits += 1
         client.drawn += 1
         book.save(client)
-
-    def release(self, task: Task) -> None:
-        """Stop counting on a task, so that another client can take its place."""
-        if task.status is Status.HELD:
-            self._fleet.withdraw(task)
-        else:
-            self._book.move(task, Status.LATE)
 
     # The statistics phase.
 
@@ -169,7 +165,11 @@ class Rounds:
             book.move(task, Status.DISCARDED)
         status = Status.HELD if self._rules.barrier and current else was
         training = book.issue(client, Kind.TRAINING, Lane.ROUND, task.version, task.bundles, status)
-        training.awaited = task.awaited
+        training.samples, training.awaited, training.overdue = (
+            task.samples,
+            task.awaited,
+            task.overdue,
+        )
 
     def _pass_barrier(self, elapsed: float) -> None:
         book, rules = self._book, self._rules
@@ -194,13 +194,21 @@ class Rounds:
         book, rules = self._book, self._rules
         updates, working = self.updates(), self.working()
         expired = elapsed >= rules.deadline_s and not (rules.deterministic or rules.in_flight)
+        if expired:
+            for task in working:
+                waited = book.now - book.issued_at[task.id]
+                task.overdue = task.status is Status.OPEN and waited >= rules.deadline_s / 2
         on_target = len(updates) >= rules.clients and not any(task.awaited for task in working)
         # With nobody at work and nobody left to draw, the deadline would bring nothing more.
         if on_target or (len(updates) >= rules.fewest and (expired or not working)):
             base, moments = book.current, self._moments()
             serve = base.serving is None and base.sent == base.weights
             self._start(Commit(base, updates, moments, serve and len(moments) >= rules.fewest))
+        elif rules.in_flight and elapsed >= rules.deadline_s:
+            self._fleet.recall()
+            self.opened = book.now
         elif expired:
+            self._fleet.recall()
             self._abandon(
                 f"{len(updates)} updates by the deadline, and the quorum is {rules.fewest}"
             )
@@ -217,7 +225,7 @@ class Rounds:
         run = self._book.run
         if not self._rules.in_flight:
             for task in self.working():
-                self.release(task)
+                self._fleet.release(task)
         run.attempt, run.drawn, run.barrier = attempt, [], ""
         self.opened = None
         self._book.save(run)
@@ -253,7 +261,7 @@ class Rounds:
         book = self._book
         for task in job.updates:
             client = book.clients[task.client]
-            client.applied_task, client.misses = task.id, 0
+            client.applied_task, client.misses, client.waits = task.id, 0, 0
             client.applied += 1
             book.save(client)
             version.updates[task.client] = job.base.number - task.version
@@ -280,6 +288,8 @@ class Rounds:
                 client = book.clients[task.client]
                 client.misses += 1
                 book.save(client)
+                if task.overdue:
+                    self._fleet.blame(client, overdue=True)
                 self._fleet.withdraw(task, Status.STALE)
 
     def spoiled(self, tasks: list[Task], why: str) -> None:

@@ -47,6 +47,7 @@ class Disk:
                     rows[key] = frozen(record)
 
     def snapshot(self):
+        self.versions = dict(sorted(self.versions.items()))
         tables = (
             [*map(frozen, rows.values())] for rows in (self.clients, self.tasks, self.versions)
         )
