@@ -131,14 +131,25 @@ def test_over_selection_closes_on_the_first_and_the_rest_join_late():
     story = Story("abc", clients=2, over_select=1.5)
     assert story.holders() == ["a", "b", "c"]
     story.train("a", "b")
-    story.train("c", "a")
-    assert story.applied == {"a": 0, "c": 1}
-    assert clients(story.jobs[-1].moments) == ["a"], "late moments unlock training, but do not pool"
+    story.train("c", "a", "b")
+    assert story.applied == {"a": 0, "b": 0, "c": 1}
+    assert clients(story.jobs[-1].moments) == ["a", "b"], "late moments do not pool"
+
+
+def test_late_updates_do_not_close_a_round_before_its_own_cohort_is_in():
+    story = Story("abcdefgh", "bn", clients=2, over_select=2)
+    cohort = story.holders()
+    story.train(*cohort[:2])
+    story.train(*cohort[2:])
+    assert story.version == 1
+    story.train(*story.holders()[:2])
+    assert sorted(story.applied.values()) == [0, 0, 1, 1]
 
 
 def test_serving_statistics_need_a_quorum_of_current_moments():
     story = Story("abc", clients=2, quorum=2, over_select=1.5)
     story.train("a", "b", "c", "a")
+    story.fail("b")
     assert [job.serve for job in story.jobs if isinstance(job, Commit)] == [True, False]
 
 

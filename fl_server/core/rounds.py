@@ -33,6 +33,14 @@ class Rounds:
     def updates(self) -> list[Task]:
         return self._book.received(Lane.ROUND, Kind.TRAINING)
 
+    def _toward_target(self) -> int:
+        """Stale updates join a round, but only asynchronous training counts them to its target.
+
+        Otherwise they would close rounds early, make the fresh cohort late in turn, and pile up.
+        """
+        version, any_age = self._book.run.version, self._rules.in_flight
+        return sum(1 for task in self.updates() if any_age or task.version == version)
+
     def _moments(self) -> list[Task]:
         return self._book.received(Lane.ROUND, Kind.STATISTICS)
 
@@ -121,7 +129,7 @@ class Rounds:
             for task in filter(self._overdue, self.working()):
                 task.overdue = True
                 self._fleet.release(task)
-        working, updates = len(self.working()), len(self.updates())
+        working, updates = len(self.working()), self._toward_target()
         vacancies = (
             rules.in_flight - working if rules.in_flight else rules.cohort - working - updates
         )
@@ -132,7 +140,7 @@ class Rounds:
         chosen = self._fleet.draw(fresh, vacancies, run.version, run.attempt)
         run.drawn += [client.name for client in chosen]
         # One who has failed in this attempt gets another go only if the quorum needs it.
-        short = min(rules.fewest - working - updates, vacancies) - len(chosen)
+        short = min(rules.fewest - working - len(self.updates()), vacancies) - len(chosen)
         if short > 0:
             again = [client for client in free if client.name in drawn]
             chosen += self._fleet.draw(again, short, run.version, run.attempt)
@@ -182,10 +190,11 @@ class Rounds:
                 book.move(task, Status.OPEN)
             return
         moments = self._moments()
-        ready = len(held) + len(self.updates())
+        on_target = len(held) + self._toward_target() >= rules.clients
+        quorate = len(held) + len(self.updates()) >= rules.fewest
         # Stragglers get half the deadline, which leaves the other half for training.
         stopped = not self.working(Kind.STATISTICS) or elapsed >= rules.deadline_s / 2
-        if moments and (ready >= rules.clients or (stopped and ready >= rules.fewest)):
+        if moments and (on_target or (stopped and quorate)):
             self._start(Barrier(book.current, moments))
 
     # Closing.
@@ -198,7 +207,9 @@ class Rounds:
             for task in working:
                 waited = book.now - book.issued_at[task.id]
                 task.overdue = task.status is Status.OPEN and waited >= rules.deadline_s / 2
-        on_target = len(updates) >= rules.clients and not any(task.awaited for task in working)
+        on_target = self._toward_target() >= rules.clients and not any(
+            task.awaited for task in working
+        )
         # With nobody at work and nobody left to draw, the deadline would bring nothing more.
         if on_target or (len(updates) >= rules.fewest and (expired or not working)):
             base, moments = book.current, self._moments()

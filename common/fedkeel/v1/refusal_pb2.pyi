@@ -51,7 +51,7 @@ class _RefusalEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTy
     A refused result ends its task, and leaves the round unharmed.
     """
     REFUSAL_UNKNOWN_DIGEST: _Refusal.ValueType  # 12
-    """NOT_FOUND. None of the caller's unfinished tasks names that digest. Poll."""
+    """NOT_FOUND. None of the caller's unfinished tasks names that digest, or it was lost. Poll."""
     REFUSAL_DAMAGED_TRANSFER: _Refusal.ValueType  # 13
     """DATA_LOSS. The bytes received do not match their digest. They were dropped: send them again."""
     REFUSAL_BUSY: _Refusal.ValueType  # 14
@@ -98,7 +98,7 @@ REFUSAL_INVALID: Refusal.ValueType  # 11
 A refused result ends its task, and leaves the round unharmed.
 """
 REFUSAL_UNKNOWN_DIGEST: Refusal.ValueType  # 12
-"""NOT_FOUND. None of the caller's unfinished tasks names that digest. Poll."""
+"""NOT_FOUND. None of the caller's unfinished tasks names that digest, or it was lost. Poll."""
 REFUSAL_DAMAGED_TRANSFER: Refusal.ValueType  # 13
 """DATA_LOSS. The bytes received do not match their digest. They were dropped: send them again."""
 REFUSAL_BUSY: Refusal.ValueType  # 14
