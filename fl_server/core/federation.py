@@ -81,9 +81,9 @@ class Federation:
             return Phase.OVER if self.over else Phase.EVALUATION
         if self.rounds.job:
             return Phase.AGGREGATION
-        if self.rounds.working(Kind.STATISTICS):
+        if self.rounds.cohort.working(Kind.STATISTICS):
             return Phase.STATISTICS
-        return Phase.TRAINING if self.rounds.working(Kind.TRAINING) else Phase.WAITING
+        return Phase.TRAINING if self.rounds.cohort.working(Kind.TRAINING) else Phase.WAITING
 
     # Coming and going.
 

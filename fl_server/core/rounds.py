@@ -1,13 +1,12 @@
-"""Rounds: draw a cohort, take statistics and then updates, and commit or abandon."""
+"""Rounds: open one, take statistics and then updates, and commit or abandon it."""
 
 from fedkeel.config import Config
 from fedkeel.tasks import Kind
 from fl_server.core.book import Book
+from fl_server.core.cohort import Cohort
 from fl_server.core.effects import Abandoned, Barrier, Commit, Committed, Job, Product, Start
 from fl_server.core.fleet import Fleet
-from fl_server.core.records import MOVES, Client, Lane, Status, Task, Version
-
-MISSES_BEFORE_WAIT = 3
+from fl_server.core.records import MOVES, Lane, Status, Task, Version
 
 
 class Rounds:
@@ -18,31 +17,18 @@ class Rounds:
         self._rules = config.round
         self._book = book
         self._fleet = fleet
+        self.cohort = Cohort(config, book, fleet)
         self.job: Job | None = None
-        self.opened: float | None = None  # When this attempt began.
+        self._opened: float | None = None  # When this attempt began.
         self._first_opened: float | None = None
-        self._sweep()  # The settings may have changed.
+        # The settings may have changed, and with fewer rounds the open one may not be wanted.
+        self._sweep()
+        if self.finished:
+            self._reopen(0)
 
     @property
     def finished(self) -> bool:
         return self._book.run.version >= self._config.rounds
-
-    def working(self, kind: Kind | None = None) -> list[Task]:
-        return self._book.select(Lane.ROUND, Status.HELD, Status.OPEN, kind=kind)
-
-    def updates(self) -> list[Task]:
-        return self._book.received(Lane.ROUND, Kind.TRAINING)
-
-    def _toward_target(self) -> int:
-        """Stale updates join a round, but only asynchronous training counts them to its target.
-
-        Otherwise they would close rounds early, make the fresh cohort late in turn, and pile up.
-        """
-        version, any_age = self._book.run.version, self._rules.in_flight
-        return sum(1 for task in self.updates() if any_age or task.version == version)
-
-    def _moments(self) -> list[Task]:
-        return self._book.received(Lane.ROUND, Kind.STATISTICS)
 
     def missing(self) -> int:
         """How many more clients must join before round 1."""
@@ -66,25 +52,22 @@ class Rounds:
             for client in book.clients.values():
                 client.rostered = True
                 book.save(client)
-        if self.opened is None:
-            self.opened = book.now
+        if self._opened is None:
+            self._opened = book.now
         if self._first_opened is None:
             self._first_opened = book.now
-        elapsed = book.now - self.opened
+        elapsed = book.now - self._opened
         if self._rules.deterministic:
-            self._fill_fixed()
+            self.cohort.fill_fixed()
         elif self._rules.in_flight or elapsed < self._rules.deadline_s:
-            self._fill()
+            self.cohort.fill()
         self._close(elapsed)
-        if not self.job and self.opened is not None:
+        if not self.job and self._opened is not None:
             self._pass_barrier(elapsed)
 
     def _start(self, job: Job) -> None:
         self.job = job
         self._book.effects.jobs.append(job)
-
-    def _overdue(self, task: Task) -> bool:
-        return self._book.now - self._book.issued_at[task.id] >= self._rules.deadline_s
 
     def _initialise(self) -> None:
         book = self._book
@@ -93,71 +76,12 @@ class Rounds:
                 self._start(Start(None))
         elif uploads := book.received(Lane.ROUND, Kind.INITIAL):
             self._start(Start(uploads[0]))
-        elif tasks := self.working():
-            if self._overdue(tasks[0]):
+        elif tasks := self.cohort.working():
+            if self.cohort.overdue(tasks[0]):
                 self._fleet.release(tasks[0])
-        elif clients := self._free():
+        elif clients := self.cohort.free():
             client = min(clients, key=lambda client: client.failures)
             book.issue(client, Kind.INITIAL, Lane.ROUND, 0, [])
-
-    # Drawing.
-
-    def _engaged(self) -> set[str]:
-        """Clients with a task to do or an update that is undecided."""
-        return {
-            task.client
-            for task in self._book.live.values()
-            if task.lane is Lane.ROUND
-            and (task.kind is Kind.TRAINING or task.status is not Status.RECEIVED)
-        }
-
-    def _free(self) -> list[Client]:
-        engaged = self._engaged()
-        return [client for client in self._fleet.available() if client.name not in engaged]
-
-    def _fill_fixed(self) -> None:
-        book, engaged = self._book, self._engaged()
-        if not book.run.drawn:
-            book.run.drawn = [client.name for client in self._fleet.fixed_cohort(book.run.version)]
-        for name in book.run.drawn:
-            if name not in engaged and not self._fleet.resting(name):
-                self._enlist(book.clients[name])
-
-    def _fill(self) -> None:
-        rules, run = self._rules, self._book.run
-        if rules.in_flight:
-            for task in filter(self._overdue, self.working()):
-                task.overdue = True
-                self._fleet.release(task)
-        working, updates = len(self.working()), self._toward_target()
-        vacancies = (
-            rules.in_flight - working if rules.in_flight else rules.cohort - working - updates
-        )
-        if vacancies <= 0 or updates >= rules.clients:
-            return
-        free, drawn = self._free(), set(run.drawn)
-        fresh = [client for client in free if client.name not in drawn]
-        chosen = self._fleet.draw(fresh, vacancies, run.version, run.attempt)
-        run.drawn += [client.name for client in chosen]
-        # One who has failed in this attempt gets another go only if the quorum needs it.
-        short = min(rules.fewest - working - len(self.updates()), vacancies) - len(chosen)
-        if short > 0:
-            again = [client for client in free if client.name in drawn]
-            chosen += self._fleet.draw(again, short, run.version, run.attempt)
-        for client in chosen:
-            self._enlist(client)
-
-    def _enlist(self, client: Client) -> None:
-        book = self._book
-        kind = Kind.STATISTICS if self._config.norm.measures else Kind.TRAINING
-        task = book.issue(client, kind, Lane.ROUND, book.run.version, [book.current.sent])
-        # Faster clients would otherwise close every round before a slow one's data could count.
-        # Each wait in vain makes the next much rarer. Asynchronous training waits for nobody.
-        if client.misses >= MISSES_BEFORE_WAIT * 4**client.waits and not self._rules.in_flight:
-            task.awaited, client.misses = True, 0
-            client.waits += 1
-        client.drawn += 1
-        book.save(client)
 
     # The statistics phase.
 
@@ -168,16 +92,15 @@ class Rounds:
         client.measured = task.version
         book.save(client)
         current = task.version == book.run.version
-        repeat = any(other.client == task.client and other is not task for other in self._moments())
+        repeat = any(
+            other.client == task.client and other is not task for other in self.cohort.moments()
+        )
         if not current or repeat or book.run.barrier:
             book.move(task, Status.DISCARDED)
         status = Status.HELD if self._rules.barrier and current else was
         training = book.issue(client, Kind.TRAINING, Lane.ROUND, task.version, task.bundles, status)
-        training.samples, training.awaited, training.overdue = (
-            task.samples,
-            task.awaited,
-            task.overdue,
-        )
+        training.samples = task.samples
+        training.awaited, training.overdue = task.awaited, task.overdue
 
     def _pass_barrier(self, elapsed: float) -> None:
         book, rules = self._book, self._rules
@@ -189,11 +112,11 @@ class Rounds:
                 task.bundles.append(book.run.barrier)
                 book.move(task, Status.OPEN)
             return
-        moments = self._moments()
-        on_target = len(held) + self._toward_target() >= rules.clients
-        quorate = len(held) + len(self.updates()) >= rules.fewest
+        moments = self.cohort.moments()
+        on_target = len(held) + self.cohort.toward_target() >= rules.clients
+        quorate = len(held) + len(self.cohort.updates()) >= rules.fewest
         # Stragglers get half the deadline, which leaves the other half for training.
-        stopped = not self.working(Kind.STATISTICS) or elapsed >= rules.deadline_s / 2
+        stopped = not self.cohort.working(Kind.STATISTICS) or elapsed >= rules.deadline_s / 2
         if moments and (on_target or (stopped and quorate)):
             self._start(Barrier(book.current, moments))
 
@@ -201,23 +124,22 @@ class Rounds:
 
     def _close(self, elapsed: float) -> None:
         book, rules = self._book, self._rules
-        updates, working = self.updates(), self.working()
+        updates, working = self.cohort.updates(), self.cohort.working()
         expired = elapsed >= rules.deadline_s and not (rules.deterministic or rules.in_flight)
         if expired:
             for task in working:
                 waited = book.now - book.issued_at[task.id]
                 task.overdue = task.status is Status.OPEN and waited >= rules.deadline_s / 2
-        on_target = self._toward_target() >= rules.clients and not any(
-            task.awaited for task in working
-        )
+        awaiting = any(task.awaited for task in working)
+        on_target = self.cohort.toward_target() >= rules.clients and not awaiting
         # With nobody at work and nobody left to draw, the deadline would bring nothing more.
         if on_target or (len(updates) >= rules.fewest and (expired or not working)):
-            base, moments = book.current, self._moments()
+            base, moments = book.current, self.cohort.moments()
             serve = base.serving is None and base.sent == base.weights
             self._start(Commit(base, updates, moments, serve and len(moments) >= rules.fewest))
         elif rules.in_flight and elapsed >= rules.deadline_s:
             self._fleet.recall()
-            self.opened = book.now
+            self._opened = book.now
         elif expired:
             self._fleet.recall()
             self._abandon(
@@ -228,17 +150,17 @@ class Rounds:
         book = self._book
         book.effects.notes.append(Abandoned(book.run.version + 1, why))
         # Moments stay true of this version, but a barrier pools those of one cohort.
-        for task in self.updates() + (self._moments() if self._rules.barrier else []):
+        for task in self.cohort.updates() + (self.cohort.moments() if self._rules.barrier else []):
             book.move(task, Status.DISCARDED)
         self._reopen(book.run.attempt + 1)
 
     def _reopen(self, attempt: int) -> None:
         run = self._book.run
         if not self._rules.in_flight:
-            for task in self.working():
+            for task in self.cohort.working():
                 self._fleet.release(task)
         run.attempt, run.drawn, run.barrier = attempt, [], ""
-        self.opened = None
+        self._opened = None
         self._book.save(run)
         self._book.effects.collect = True
 
@@ -248,7 +170,7 @@ class Rounds:
         if isinstance(job, Barrier):
             book.run.barrier = product.statistics
             book.save(book.run)
-            for task in self._moments():
+            for task in self.cohort.moments():
                 if task not in job.moments:
                     book.move(task, Status.DISCARDED)
             return
@@ -281,9 +203,8 @@ class Rounds:
         version.samples = sum(task.samples for task in job.updates)
         version.loss = sum(task.loss * task.samples for task in job.updates) / version.samples
         version.attempts = book.run.attempt + 1
-        version.seconds = book.now - (
-            book.now if self._first_opened is None else self._first_opened
-        )
+        assert self._first_opened is not None
+        version.seconds = book.now - self._first_opened
         book.effects.notes.append(Committed(version))
 
     def _sweep(self) -> None:
