@@ -25,6 +25,7 @@ from fl_server.first_weights import read_first_weights
 from fl_server.gate import Gate
 from fl_server.guard import connection_limits
 from fl_server.ledger import Ledger
+from fl_server.memory import WINDOW_OPTIONS, return_freed_memory
 from fl_server.metrics import Metrics
 from fl_server.register import Register
 from fl_server.reports import Reports
@@ -58,15 +59,15 @@ async def serve(config: Config, options: Options) -> None:
             f"{options.listen} is not loopback, and there are no certificates; run "
             f"`fedkeel authority {options.state}`, or add --insecure for plain text"
         )
+    return_freed_memory()
     stopped = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stopped.set)
 
     with claim(options.state):
         check_resume(options.state, config)
-        server = grpc.aio.server(
-            options=[*transport.SERVER_OPTIONS, *connection_limits(bool(credentials))]
-        )
+        limits = connection_limits(bool(credentials))
+        server = grpc.aio.server(options=[*transport.SERVER_OPTIONS, *WINDOW_OPTIONS, *limits])
         address = _bind(server, options.listen, credentials)
         metrics = Metrics()
         if options.metrics:
