@@ -67,8 +67,10 @@ def evenness(counts: list[int]) -> float:
 
 def participation(clients: list[Client]) -> str:
     counts = sorted(client.applied for client in clients if client.samples or client.applied)
+    draws = sum(client.drawn for client in clients)
     return (
         f"{sum(map(bool, counts))} of {len(counts)} clients took part, with {counts[0]} to "
         f"{counts[-1]} updates each (median {counts[len(counts) // 2]}, "
-        f"evenness {evenness(counts):.2f})."
+        f"evenness {evenness(counts):.2f}).\n"
+        f"{sum(counts)} of {draws} draws ended in an applied update."
     )

@@ -9,6 +9,8 @@ from fl_server.metrics import Metrics
 
 log = structlog.get_logger()
 
+QUIET_S = 2  # Between lines about a roster that is filling up.
+
 
 class Reports:
     def __init__(self, metrics: Metrics) -> None:
@@ -16,6 +18,7 @@ class Reports:
         self._phase: Phase | None = None
         self._phase_began = 0.0
         self._missing = 0
+        self._quiet_until = 0.0
 
     def observe(self, core: Federation, effects: notes.Effects) -> None:
         metrics, book = self._metrics, core.book
@@ -28,9 +31,10 @@ class Reports:
         metrics.clients.labels("online").set(len(core.fleet.online))
         metrics.clients.labels("offline").set(len(book.clients) - len(core.fleet.online))
         self._enter(core.phase, book.now)
-        if not book.run.started and (missing := core.rounds.missing()) != self._missing:
-            self._missing = missing
-            if missing:
+        if not book.run.started and book.now >= self._quiet_until:
+            missing = core.rounds.missing()
+            if missing not in (0, self._missing):
+                self._missing, self._quiet_until = missing, book.now + QUIET_S
                 log.info("waiting for clients", joined=len(book.clients), missing=missing)
 
     def _enter(self, phase: Phase, now: float) -> None:
