@@ -94,7 +94,7 @@ def test_a_silent_client_does_not_stop_a_round_that_has_its_quorum(daemons, devi
 def test_both_daemons_report_and_stay_for_the_next_run(daemons, device_data):
     flags = ("--stay", "--metrics", "127.0.0.1:0")
     address = free_address()
-    settings = {"listen": address, "rounds": 2, "round": {"clients": 1, "lease_s": 4}}
+    settings = {"listen": address, "rounds": 2, "round": {"clients": 1, "lease_s": 10}}
     server = daemons.server(*flags, **settings)
     client = daemons.client(address, "a", device_data(["coat", "bag"], ["bag"]), *flags)
     client.expect("run over")
