@@ -7,7 +7,7 @@ import typer
 
 from fedkeel import command
 from fedkeel.errors import UserError
-from fedkeel.tasks import MAX_NAME, is_client_name
+from fedkeel.tasks import check_client_name
 
 app = command.new_app()
 
@@ -32,9 +32,7 @@ def main(
         str | None,
         typer.Option(metavar="TEXT", envvar="FEDKEEL_INVITATION", help="From `fedkeel invite`."),
     ] = None,
-    device: Annotated[
-        str, typer.Option(metavar="auto|cpu|cuda:N", help="Where to compute.")
-    ] = "auto",
+    device: command.Device = "auto",
     threads: Annotated[
         int | None,
         typer.Option(
@@ -98,8 +96,5 @@ def _choose_name(given: str | None, certified: str | None) -> str:
         raise UserError("this client has no name; give --id NAME")
     if given not in (None, name):
         raise UserError(f"--id is {given!r}, but the certificate is for {name!r}; remove --id")
-    if not is_client_name(name):
-        raise UserError(
-            f"{name!r} cannot name a client; give printable text of 1 to {MAX_NAME} bytes"
-        )
+    check_client_name(name)
     return name

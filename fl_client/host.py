@@ -17,7 +17,6 @@ from fedkeel import wire
 from fedkeel.config import Recipe
 from fedkeel.credentials import SERVER_NAME, Credentials
 from fedkeel.errors import Reason, Refusal, UserError
-from fedkeel.monitoring import serve_metrics
 from fedkeel.transport import Address
 from fedkeel.v1 import federation_pb2 as pb
 from fl_client import images
@@ -102,8 +101,7 @@ class _Host:
         self._options = options
         self._metrics = Metrics()
         if options.metrics:
-            address = serve_metrics(self._metrics.registry, options.metrics)
-            log.info("serving metrics", address=str(address))
+            self._metrics.registry.serve(options.metrics)
         own = options.identity
         self._identity = own if isinstance(own, Identity) else None
         if isinstance(own, Identity):

@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import json
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes
 
 from fedkeel.credentials import Credentials, key_text, new_key, pem, read_certificate, read_key
-from fedkeel.disk import check_format, replace_file
+from fedkeel.disk import reading_json, replace_file, write_json
 from fedkeel.errors import Refusal, UserError
 from fedkeel.v1 import identity_pb2 as pb
 from fl_client.link import CALL_S, Line, Link
@@ -44,15 +43,10 @@ class Identity:
         self._spent = ""
         stored = None
         if self._path.exists():
-            try:
-                content = json.loads(self._path.read_bytes())
-                check_format(content["format"], FORMAT, self._path)
+            complaint = "is damaged; remove it, and ask for a new invitation"
+            with reading_json(self._path, FORMAT, complaint) as content:
                 stored = Credentials(*(content[key] for key in Credentials._fields)).checked()
                 self._spent = content["invitation"]
-            except (ValueError, KeyError, TypeError):
-                raise UserError(
-                    f"{self._path} is damaged; remove it, and ask for a new invitation"
-                ) from None
         # The command that enrolled a device also restarts it.
         self._invited = invitation is not None and _fingerprint(invitation) != self._spent
         credentials = invitation if self._invited else stored
@@ -63,8 +57,8 @@ class Identity:
         )
 
     def _store(self, credentials: Credentials) -> None:
-        content = {"format": FORMAT, **credentials._asdict(), "invitation": self._spent}
-        replace_file(self._path, json.dumps(content).encode(), mode=0o600)
+        content = {**credentials._asdict(), "invitation": self._spent}
+        write_json(self._path, FORMAT, content, mode=0o600)
         self.credentials = credentials
 
     async def enrol(self, link: Link) -> None:

@@ -1,28 +1,16 @@
 """A client process's Prometheus metrics, summed over the clients that it hosts."""
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
-
-from fedkeel.monitoring import SECONDS
+from fedkeel.monitoring import Registry
 
 
 class Metrics:
     def __init__(self) -> None:
-        self.registry = CollectorRegistry()
-
-        def counter(name: str, text: str, *labels: str) -> Counter:
-            return Counter(name, text, labels, "fedkeel_client", registry=self.registry)
-
-        def gauge(name: str, text: str, *labels: str) -> Gauge:
-            return Gauge(name, text, labels, "fedkeel_client", registry=self.registry)
-
+        self.registry = registry = Registry("fedkeel_client")
+        counter, gauge, histogram = registry.counter, registry.gauge, registry.histogram
         self.round = gauge("round", "The round that the client last trained for.")
         self.phase = gauge("phase", "1 for the kind of task in hand; all 0 when idle.", "phase")
-        self.phase_seconds = Histogram(
-            "fedkeel_client_phase_duration_seconds",
-            "Time spent computing a task.",
-            ["phase"],
-            registry=self.registry,
-            buckets=SECONDS,
+        self.phase_seconds = histogram(
+            "phase_duration_seconds", "Time spent computing a task.", "phase"
         )
         self.tasks = counter(
             "tasks_total", "Tasks, by how the client's part ended.", "kind", "outcome"

@@ -1,6 +1,5 @@
 """A client's state folder: its journal, and the blobs that the journal names."""
 
-import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated
@@ -8,7 +7,7 @@ from typing import Annotated
 from pydantic import Field, TypeAdapter
 
 from fedkeel.blobs import Blobs
-from fedkeel.disk import check_format, make_folder, replace_file
+from fedkeel.disk import make_folder, reading_json, write_json
 from fedkeel.errors import UserError
 from fedkeel.tensors import Arrays
 from fl_client.core import Journal
@@ -41,14 +40,9 @@ class Outbox:
         path = folder / JOURNAL
         if not path.exists():
             return
-        try:
-            content = json.loads(path.read_bytes())
-            check_format(content["format"], FORMAT, path)
+        complaint = "is damaged; restore it, or remove the folder to start without its state"
+        with reading_json(path, FORMAT, complaint) as content:
             stored = _READER.validate_python(content)
-        except (ValueError, KeyError, TypeError):
-            raise UserError(
-                f"{path} is damaged; restore it, or remove the folder to start without its state"
-            ) from None
         if stored.client != client:
             raise UserError(
                 f"{folder} holds the state of client {stored.client!r}; "
@@ -86,9 +80,8 @@ class Outbox:
 
     def save(self, journal: Journal, over: bool = False) -> None:
         assert self._federation
-        make_folder(self.folder)
-        content = {"format": FORMAT, **asdict(_File(self._federation, self._client, journal, over))}
-        replace_file(self.folder / JOURNAL, json.dumps(content).encode())
+        content = asdict(_File(self._federation, self._client, journal, over))
+        write_json(self.folder / JOURNAL, FORMAT, content)
         self.journal, self.over = journal, over
         self.blobs.keep_only(journal.digests)
         self.blobs.drop_staged()

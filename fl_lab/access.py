@@ -4,21 +4,14 @@ from datetime import timedelta
 from pathlib import Path
 
 from fedkeel.errors import UserError
-from fedkeel.tasks import MAX_NAME, is_client_name
+from fedkeel.tasks import check_client_name
 from fl_server.authority import Authority
 from fl_server.ledger import Ledger
 from fl_server.register import Register
 
 
-def _check_name(name: str) -> None:
-    if not is_client_name(name):
-        raise UserError(
-            f"{name!r} cannot name a client; give printable text of 1 to {MAX_NAME} bytes"
-        )
-
-
 def invite(state: Path, name: str, life: timedelta) -> str:
-    _check_name(name)
+    check_client_name(name)
     authority = Authority.open(state)
     if authority is None:
         raise UserError(f"{state} has no authority; make one with `fedkeel authority`")
@@ -27,7 +20,7 @@ def invite(state: Path, name: str, life: timedelta) -> str:
 
 def revoke(state: Path, name: str) -> Path:
     """Returns the file that records it."""
-    _check_name(name)
+    check_client_name(name)
     register = Register(state)
     generation = register.generation(name)
     if generation is None:  # Never invited, so it can only have a certificate of the user's own.

@@ -61,9 +61,7 @@ def run(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="The federation's TOML file.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where the run is kept.")],
     overrides: command.Overrides = None,
-    device: Annotated[
-        str, typer.Option(metavar="auto|cpu|cuda:N", help="Where to compute.")
-    ] = "auto",
+    device: command.Device = "auto",
     metrics: command.MetricsAddress = None,
 ) -> None:
     """Run a server and its clients on this machine. Run again to resume."""

@@ -1,6 +1,5 @@
 """`fedkeel run`: one real server process and some client processes, on loopback."""
 
-import json
 import re
 import shutil
 import signal
@@ -11,7 +10,7 @@ from pathlib import Path
 import tomli_w
 
 from fedkeel.config import Config
-from fedkeel.disk import check_format, claim, replace_file
+from fedkeel.disk import claim, reading_json, replace_file, write_json
 from fedkeel.errors import UserError
 from fl_client.outbox import Outbox
 from fl_lab.history import SERVER
@@ -43,7 +42,7 @@ def run(config: Config, out: Path, device: str = "auto", metrics: str | None = N
         fingerprint = plan.fingerprint()
         fresh = _check_out(out, fingerprint)
         if not _finished(out, plan):
-            replace_file(out / _MARK, json.dumps({"format": FORMAT, "data": fingerprint}).encode())
+            write_json(out / _MARK, FORMAT, {"data": fingerprint})
             try:
                 _supervise(plan, out, device, metrics)
             except ChildRefused:
@@ -66,14 +65,9 @@ def _check_out(out: Path, fingerprint: str) -> bool:
                     f"{out} holds {name} from something else; choose another --out folder"
                 )
         return True
-    try:
-        mark = json.loads((out / _MARK).read_bytes())
-        check_format(mark["format"], FORMAT, out / _MARK)
+    complaint = "is not a Fedkeel run's; choose another --out folder"
+    with reading_json(out / _MARK, FORMAT, complaint) as mark:
         same = mark["data"] == fingerprint
-    except (ValueError, KeyError, TypeError):
-        raise UserError(
-            f"{out / _MARK} is not a Fedkeel run's; choose another --out folder"
-        ) from None
     if not same:
         raise UserError(
             f"{out} holds a run on other data; restore simulation.data to resume, "

@@ -1,6 +1,5 @@
 """A federation's own certificate authority, kept in the server's state folder."""
 
-import json
 import secrets
 import threading
 from datetime import UTC, datetime, timedelta
@@ -22,7 +21,7 @@ from fedkeel.credentials import (
     read_certificate,
     read_key,
 )
-from fedkeel.disk import check_format, make_folder, replace_file
+from fedkeel.disk import make_folder, reading_json, replace_file, write_json
 from fedkeel.errors import Reason, Refusal, UserError, invalid
 from fl_server.register import INVITATION, Peer, Register
 
@@ -74,25 +73,19 @@ class Authority:
             x509.BasicConstraints(ca=True, path_length=0), critical=True
         )
         content = {
-            "format": FORMAT,
             "certificate": pem(builder.sign(key, hashes.SHA256())),
             "key": key_text(key),
             "life_s": life.total_seconds(),
         }
-        make_folder(state)
-        replace_file(path, json.dumps(content).encode(), mode=0o600)
+        write_json(path, FORMAT, content, mode=0o600)
 
     @classmethod
     def open(cls, state: Path) -> Self | None:
         path = state / AUTHORITY
         if not path.exists():
             return None
-        try:
-            stored = json.loads(path.read_bytes())
-            check_format(stored["format"], FORMAT, path)
+        with reading_json(path, FORMAT) as stored:
             return cls(state, stored["certificate"], stored["key"], stored["life_s"])
-        except (ValueError, KeyError, TypeError):
-            raise UserError(f"{path} is damaged; restore it from a backup") from None
 
     def _sign(
         self,

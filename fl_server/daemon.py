@@ -14,7 +14,6 @@ from fedkeel.config import Config
 from fedkeel.credentials import Credentials
 from fedkeel.disk import claim
 from fedkeel.errors import UserError
-from fedkeel.monitoring import serve_metrics
 from fedkeel.transport import Address
 from fedkeel.v1.federation_pb2_grpc import add_FederationServiceServicer_to_server
 from fedkeel.v1.identity_pb2_grpc import add_IdentityServiceServicer_to_server
@@ -71,9 +70,7 @@ async def serve(config: Config, options: Options) -> None:
         address = _bind(server, options.listen, credentials)
         metrics = Metrics()
         if options.metrics:
-            log.info(
-                "serving metrics", address=str(serve_metrics(metrics.registry, options.metrics))
-            )
+            metrics.registry.serve(options.metrics)
 
         with Ledger.writing(options.state, stored_settings(config), bool(credentials)) as ledger:
             driver = Driver(config, options.state, ledger, Reports(metrics), first_weights)

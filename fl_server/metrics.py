@@ -1,34 +1,23 @@
 """The server's Prometheus metrics. No label holds a client's name, so the series are few."""
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
-
 from fedkeel.errors import Reason
-from fedkeel.monitoring import SECONDS
+from fedkeel.monitoring import Registry
 
 
 class Metrics:
     def __init__(self) -> None:
-        self.registry = CollectorRegistry()
-
-        def counter(name: str, text: str, *labels: str) -> Counter:
-            return Counter(name, text, labels, "fedkeel", registry=self.registry)
-
-        def gauge(name: str, text: str, *labels: str) -> Gauge:
-            return Gauge(name, text, labels, "fedkeel", registry=self.registry)
-
-        def seconds(name: str, text: str, *labels: str) -> Histogram:
-            return Histogram(name, text, labels, "fedkeel", registry=self.registry, buckets=SECONDS)
-
+        self.registry = registry = Registry("fedkeel")
+        counter, gauge, histogram = registry.counter, registry.gauge, registry.histogram
         self.round = gauge("round", "The last round committed.")
         self.planned = gauge("rounds_planned", "The rounds that the run is to have.")
         self.rounds = counter("rounds_total", "Attempts at a round, by outcome.", "outcome")
-        self.round_seconds = seconds(
+        self.round_seconds = histogram(
             "round_duration_seconds", "From a round's start to its commit."
         )
         self.phase = gauge("phase", "1 for the phase that the run is in.", "phase")
-        self.phase_seconds = seconds("phase_duration_seconds", "Time spent in a phase.", "phase")
+        self.phase_seconds = histogram("phase_duration_seconds", "Time spent in a phase.", "phase")
         self.tasks = counter("tasks_total", "Tasks that have ended.", "kind", "outcome")
-        self.task_seconds = seconds(
+        self.task_seconds = histogram(
             "task_duration_seconds", "From a task's issue to its result.", "kind"
         )
         self.refusals = counter("refusals_total", "Calls refused.", "reason")
@@ -39,10 +28,9 @@ class Metrics:
         self.loss = gauge("training_loss", "Mean training loss of the last round.")
         self.test_loss = gauge("test_loss", "Mean loss at the last evaluation.")
         self.accuracy = gauge("accuracy_ratio", "Accuracy at the last evaluation, from 0 to 1.")
-        self.staleness = Histogram(
-            "fedkeel_staleness_versions",
+        self.staleness = histogram(
+            "staleness_versions",
             "How many versions old each applied update was.",
-            registry=self.registry,
             buckets=(0, 1, 2, 4, 8, 16, 32),
         )
         for unknown in (self.loss, self.test_loss, self.accuracy):

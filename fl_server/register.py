@@ -4,7 +4,6 @@ Commands write the register while the server runs, and the server reads it on ev
 """
 
 import hashlib
-import json
 from datetime import UTC, datetime
 from functools import lru_cache
 from pathlib import Path
@@ -15,8 +14,8 @@ from cryptography import x509
 
 from fedkeel.config import MAX_CLIENTS
 from fedkeel.credentials import attribute
-from fedkeel.disk import check_format, make_folder, replace_file
-from fedkeel.errors import Reason, Refusal, UserError
+from fedkeel.disk import reading_json, write_json
+from fedkeel.errors import Reason, Refusal
 
 FORMAT = 1
 INVITATION = "Fedkeel invitation"  # The organisational unit that marks one.
@@ -51,21 +50,16 @@ class Register:
         return self._folder / f"{hashlib.sha256(name.encode()).hexdigest()[:32]}.json"
 
     def generation(self, name: str) -> int | None:
-        path = self._path(name)
         try:
-            entry = json.loads(path.read_bytes())
-            check_format(entry["format"], FORMAT, path)
-            return int(entry["generation"])
+            with reading_json(self._path(name), FORMAT) as entry:
+                return int(entry["generation"])
         except FileNotFoundError:
             return None
-        except (ValueError, KeyError, TypeError):
-            raise UserError(f"{path} is damaged; restore it from a backup") from None
 
     def enter(self, name: str, generation: int) -> Path:
-        make_folder(self._folder)
-        entry = {"format": FORMAT, "name": name, "generation": generation}
-        replace_file(self._path(name), json.dumps(entry).encode())
-        return self._path(name)
+        path = self._path(name)
+        write_json(path, FORMAT, {"name": name, "generation": generation})
+        return path
 
     def identify(self, context: grpc.aio.ServicerContext[Any, Any], invited: bool = False) -> Peer:
         """The caller, if its certificate still holds. TLS has checked who signed it."""

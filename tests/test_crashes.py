@@ -12,7 +12,7 @@ from fedkeel.tasks import Kind
 from fl_client.outbox import Outbox
 from fl_server.ledger import Ledger
 from tests.support import toy, tripwire
-from tests.support.daemons import digests, fedkeel, free_address, history, wait_until
+from tests.support.daemons import calm_digests, digests, fedkeel, free_address, history, wait_until
 from tests.support.raw import Raw, pack
 
 EXACT = {"clients": 2, "deterministic": True, "lease_s": 600}
@@ -49,15 +49,6 @@ CLIENT_POINTS = [
     ("fl_client.outbox:Outbox.save", "after", 2, "not args[1].candidate"),
     ("fedkeel.blobs:Blobs.keep_only", "before", 3),
 ]
-
-
-def calm_digests(daemons, rounds, start_clients, **settings):
-    daemons.folder = daemons.folder / "calm"
-    daemons.state = daemons.folder / "server"
-    server = daemons.server(rounds=rounds, **settings)
-    for process in (*start_clients(server.address), server):
-        process.finish()
-    return digests(daemons.state)
 
 
 def test_a_kill_at_each_point_of_the_stores_changes_no_digest(daemons):

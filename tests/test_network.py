@@ -9,7 +9,7 @@ import pytest
 
 from fl_lab.access import invite
 from fl_server.authority import Authority
-from tests.support.daemons import digests, history, wait_until
+from tests.support.daemons import calm_digests, digests, history, wait_until
 
 pytestmark = [pytest.mark.network, pytest.mark.timeout(840)]
 
@@ -70,12 +70,10 @@ def test_a_federation_comes_through_with_the_weights_of_a_calm_run(network, daem
     assert network.dropped > 100
     rough = digests(daemons.state)
 
-    daemons.folder = daemons.folder / "calm"
-    daemons.state = daemons.folder / "server"
-    server = daemons.server(rounds=rounds, round=rules)
-    for process in [*(daemons.client(server.address, *item) for item in data.items()), server]:
-        process.finish()
-    assert rough == digests(daemons.state)
+    def start_clients(at):
+        return [daemons.client(at, name, folder) for name, folder in data.items()]
+
+    assert rough == calm_digests(daemons, rounds, start_clients, round=rules)
 
 
 def test_a_link_so_thin_that_a_transfer_outlasts_many_leases(network, daemons, device_data):

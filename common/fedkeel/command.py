@@ -25,6 +25,7 @@ Overrides = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override a setting, as in training.lr=0.003."),
 ]
+Device = Annotated[str, typer.Option(metavar="auto|cpu|cuda:N", help="Where to compute.")]
 MetricsAddress = Annotated[
     str | None, typer.Option(metavar="HOST:PORT", help="Serve Prometheus metrics at /metrics.")
 ]

@@ -116,10 +116,12 @@ def _unknown(key: str) -> str:
     # The right key in the wrong table is as common as a misspelling.
     elsewhere = [name for name in _KEYS if name.rpartition(".")[2] == leaf.lower()]
     sibling = nearest(leaf, siblings)
-    if leaf.lower() in siblings or (sibling and not elsewhere):
-        guess = siblings.get(sibling or "")
+    if sibling and (leaf.lower() in siblings or not elsewhere):
+        guess: str | None = siblings[sibling]
+    elif elsewhere:
+        guess = elsewhere[0]
     else:
-        guess = elsewhere[0] if elsewhere else None if siblings else nearest(key, _KEYS)
+        guess = None if siblings else nearest(key, _KEYS)
     if guess and guess != key:
         return f"unknown key {key!r}; did you mean {guess!r}?"
     return f"unknown key {key!r}; the keys there are {', '.join(sorted(filter(None, siblings)))}"

@@ -1,9 +1,11 @@
 """State folders: locked by one process, and written so that a power cut loses nothing."""
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -49,6 +51,25 @@ def check_format(found: object, supported: int, path: Path) -> None:
             f"{path} has format version {found}, and this Fedkeel reads version {supported}; "
             "upgrade Fedkeel"
         )
+
+
+def write_json(path: Path, version: int, content: dict[str, Any], mode: int = 0o666) -> None:
+    """Store an object with its format's version, making its folder if need be."""
+    make_folder(path.parent)
+    replace_file(path, json.dumps({"format": version, **content}).encode(), mode)
+
+
+@contextmanager
+def reading_json(
+    path: Path, version: int, complaint: str = "is damaged; restore it from a backup"
+) -> Iterator[Any]:
+    """What `write_json` stored. Unpack it inside the block: a wrong field gets `complaint` too."""
+    try:
+        content = json.loads(path.read_bytes())
+        check_format(content["format"], version, path)
+        yield content
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"{path} {complaint}") from None
 
 
 @contextmanager

@@ -3,6 +3,8 @@
 from enum import StrEnum, auto
 from typing import NamedTuple
 
+from fedkeel.errors import UserError
+
 MAX_NAME = 64  # In bytes of UTF-8, which is what a certificate's common name holds.
 
 
@@ -41,3 +43,11 @@ class Score(NamedTuple):
 
 def is_client_name(name: str) -> bool:
     return name.isprintable() and 0 < len(name.encode()) <= MAX_NAME and name == name.strip()
+
+
+def check_client_name(name: str) -> None:
+    """For a name that an operator gave."""
+    if not is_client_name(name):
+        raise UserError(
+            f"{name!r} cannot name a client; give printable text of 1 to {MAX_NAME} bytes"
+        )

@@ -161,3 +161,13 @@ class Daemons:
     def close(self):
         for process in self._started:
             process.kill()
+
+
+def calm_digests(daemons, rounds, start_clients, **settings):
+    """Run undisturbed on loopback, in a new folder, which `daemons` then points to."""
+    daemons.folder = daemons.folder / "calm"
+    daemons.state = daemons.folder / "server"
+    server = daemons.server(rounds=rounds, **settings)
+    for process in (*start_clients(server.address), server):
+        process.finish()
+    return digests(daemons.state)
