@@ -61,7 +61,9 @@ def vanishes(name: str) -> bool:
 def host_devices(out: Path, mode: str, seed: int, index: int, address: str) -> None:
     import torch
 
+    from fedkeel import App
     from fl_client import core, host
+    from fl_lab import shares
 
     class Device(host.Member):
         async def _carry_out(self, effect):
@@ -79,10 +81,8 @@ def host_devices(out: Path, mode: str, seed: int, index: int, address: str) -> N
 
     host.Member = Device
     *trainers, evaluator = plan(out, mode, seed).shares
-    tenants = [
-        host.Tenant(s.name, out / f"{mode}-{seed}" / s.name, lambda _, s=s: (s.train, s.test))
-        for s in ([evaluator] if index == PROCESSES else trainers[index::PROCESSES])
-    ]
+    own = [evaluator] if index == PROCESSES else trainers[index::PROCESSES]
+    tenants = shares.tenants(own, App(), out / f"{mode}-{seed}")
     command.start_logs(command.LogFormat.TEXT)
     asyncio.run(host.host(tenants, host.Options(Address.parse(address, ""), torch.device("cpu"))))
 

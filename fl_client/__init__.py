@@ -1,1 +1,5 @@
-"""The client daemon. It dials out, and its data never leaves it."""
+"""The client daemon. `run` starts one from Python."""
+
+from fl_client.start import run
+
+__all__ = ["run"]

@@ -1,8 +1,12 @@
 """Choosing where a client computes."""
 
 import os
+import random
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
+import numpy as np
 import torch
 
 from fedkeel.config import Recipe
@@ -38,3 +42,16 @@ def configure(recipe: Recipe, device: torch.device, threads: int | None) -> None
         threads = 1  # Tiny batches spend their time on dispatch, which threads do not share.
     if threads:
         torch.set_num_threads(threads)
+
+
+@contextmanager
+def own_randomness(device: torch.device) -> Iterator[None]:
+    """Whatever is drawn inside, the global generators go on afterwards from where they were."""
+    python, numpy = random.getstate(), np.random.get_state()
+    accelerators = [] if device.type == "cpu" else [device]
+    with torch.random.fork_rng(accelerators, device_type=device.type if accelerators else "cuda"):
+        try:
+            yield
+        finally:
+            random.setstate(python)
+            np.random.set_state(numpy)

@@ -3,12 +3,11 @@
 from typing import NamedTuple
 
 from fedkeel.v1 import federation_pb2 as pb
-from fl_client.images import Images
+from fl_client.data.shelf import Shelf
 from fl_client.outbox import Outbox
 
 
 class Holdings(NamedTuple):
     caller: pb.Caller
-    train: Images
-    test: Images
+    data: Shelf
     outbox: Outbox

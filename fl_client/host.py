@@ -4,8 +4,10 @@ import asyncio
 import re
 import secrets
 import signal
+import threading
 from collections.abc import Callable, Coroutine, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,13 +16,16 @@ import torch
 from pydantic import ValidationError
 
 from fedkeel import wire
+from fedkeel.app import App
 from fedkeel.config import Recipe
 from fedkeel.credentials import SERVER_NAME, Credentials
 from fedkeel.errors import Reason, Refusal, UserError
 from fedkeel.transport import Address
 from fedkeel.v1 import federation_pb2 as pb
-from fl_client import images
-from fl_client.folders import Sample
+from fl_client.benches import Benches
+from fl_client.data.base import Splits
+from fl_client.data.decoding import CACHE_MB, Pictures
+from fl_client.data.shelf import Shelf
 from fl_client.holdings import Holdings
 from fl_client.identity import Identity
 from fl_client.link import CALL_S, FIRST_RETRY_S, Line, Link
@@ -35,8 +40,8 @@ _CURES = {
     Reason.PROTOCOL: "install the server's version of Fedkeel",
     Reason.WRONG_FEDERATION: "the server now runs another federation, so use a new --state folder",
     Reason.MODEL_MISMATCH: (
-        "this client's model differs from the server's, so check the server's [model] settings "
-        "and install its version of Fedkeel"
+        "this client's model differs from the server's, so check --app and the server's [model] "
+        "settings, and install its version of Fedkeel"
     ),
     Reason.SUPERSEDED: "give each client its own --id",
     Reason.FORBIDDEN: "ask the federation's operator for a new invitation",
@@ -50,18 +55,21 @@ class Description(NamedTuple):
 
 
 class Tenant(NamedTuple):
-    """A client to host. `samples` gives its training and test samples under a class list."""
+    """A client to host."""
 
     name: str
     state: Path
-    samples: Callable[[Sequence[str]], tuple[Sequence[Sample], Sequence[Sample]]]
+    read: Callable[[Recipe, Pictures], Splits]
+    watched: Path | None = None  # When this changes, the data is read again.
 
 
 @dataclass(frozen=True)
 class Options:
     server: Address
     device: torch.device
+    app: App = field(default_factory=App)
     threads: int | None = None
+    cache_mb: int = CACHE_MB
     metrics: Address | None = None
     stay: bool = False
     identity: Identity | Credentials | None = None  # From an invitation, or the operator's own.
@@ -71,7 +79,8 @@ async def host(tenants: Sequence[Tenant], options: Options) -> None:
     """Run until the run is over or a signal comes."""
     task = asyncio.current_task()
     assert task
-    for number in (signal.SIGINT, signal.SIGTERM):
+    main = threading.current_thread() is threading.main_thread()
+    for number in (signal.SIGINT, signal.SIGTERM) if main else ():
         asyncio.get_running_loop().add_signal_handler(number, task.cancel)
     try:
         await _Host(tenants, options).run()
@@ -149,24 +158,25 @@ class _Host:
 
     async def _take_part(self, description: Description) -> None:
         federation, recipe = description
-        options, size = self._options, recipe.model.image_size
-        labelled = [tenant.samples(recipe.model.classes or ()) for tenant, _ in self._tenants]
-        for _, outbox in self._tenants:
-            outbox.enter(federation, move_on=options.stay)
+        options, link, metrics = self._options, self._link, self._metrics
+        pictures = Pictures(recipe.model.image_size, options.cache_mb)
         everything = []
-        for (tenant, outbox), (train, test) in zip(self._tenants, labelled, strict=True):
+        for tenant, outbox in self._tenants:
             caller = pb.Caller(
                 federation=federation, client=tenant.name, incarnation=secrets.randbits(63)
             )
-            data = [await asyncio.to_thread(images.load, part, size) for part in (train, test)]
-            everything.append(Holdings(caller, data[0], data[1], outbox))
+            read = partial(tenant.read, recipe, pictures)
+            data = await asyncio.to_thread(Shelf, read, pictures, tenant.watched)
+            outbox.enter(federation, move_on=options.stay)
+            everything.append(Holdings(caller, data, outbox))
 
-        workshop = Workshop(recipe, options.device, options.threads, self._link, self._metrics)
-        members = [Member(holdings, self._link, workshop, self._metrics) for holdings in everything]
+        benches = Benches(recipe, options.app, options.device, options.threads, len(everything))
         try:
+            workshop = await Workshop.open(benches, link, metrics)
+            members = [Member(holdings, link, workshop, metrics) for holdings in everything]
             await _together([member.run() for member in members], self._beat(members))
         finally:
-            workshop.close()
+            benches.close()
 
     async def _beat(self, members: list[Member]) -> None:
         link = self._link

@@ -90,6 +90,8 @@ class Member:
                 orders = await self._link.call(
                     lambda line: line.federation.Poll(poll, timeout=timeout)
                 )
+                if not orders.over and await asyncio.to_thread(self._holdings.data.refresh):
+                    await self._join(self._outbox.journal.tasks)  # With the new counts.
                 return wire.read_orders(orders)
             case core.Work(task):
                 self.task, self._kind, self._stop = task.id, task.kind, threading.Event()
@@ -111,8 +113,8 @@ class Member:
         request = pb.JoinRequest(
             caller=self.caller,
             manifest=wire.manifest_message(self._workshop.manifest),
-            samples=len(self._holdings.train),
-            test_samples=len(self._holdings.test),
+            samples=len(self._holdings.data.train),
+            test_samples=len(self._holdings.data.test),
             stored_tasks=stored_tasks,
         )
         await self._link.call(lambda line: line.federation.Join(request, timeout=CALL_S))
@@ -155,9 +157,9 @@ class Member:
                     lambda line: line.federation.SubmitStatistics(moments, timeout=CALL_S)
                 )
                 self._metrics.bytes.labels("sent").inc(message.ByteSize())
-            case Score(samples, correct, loss):
+            case Score(samples, loss, totals):
                 score = pb.SubmitEvaluationRequest(
-                    caller=caller, task=task, samples=samples, correct=correct, loss=loss
+                    caller=caller, task=task, samples=samples, loss=loss, totals=totals
                 )
                 await link.call(
                     lambda line: line.federation.SubmitEvaluation(score, timeout=CALL_S)

@@ -28,14 +28,14 @@ _READER = TypeAdapter(_File)
 
 
 class Outbox:
-    """Reads the folder when made, and writes nothing until `save`."""
+    """Reads the folder when made, and writes nothing until `save`. With no name, it is anyone's."""
 
-    def __init__(self, folder: Path, client: str) -> None:
+    def __init__(self, folder: Path, client: str | None = None) -> None:
         self.folder = folder
         self.blobs = Blobs(folder / "tensors")
         self.journal = Journal()
-        self._client = client
-        self._federation: str | None = None
+        self.client = client or ""
+        self.federation: str | None = None
         self.over = False
         path = folder / JOURNAL
         if not path.exists():
@@ -43,26 +43,27 @@ class Outbox:
         complaint = "is damaged; restore it, or remove the folder to start without its state"
         with reading_json(path, FORMAT, complaint) as content:
             stored = _READER.validate_python(content)
-        if stored.client != client:
+        if client not in (None, stored.client):
             raise UserError(
                 f"{folder} holds the state of client {stored.client!r}; "
                 "use that --id, or another --state folder"
             )
-        self._federation, self.journal, self.over = stored.federation, stored.journal, stored.over
+        self.client = stored.client
+        self.federation, self.journal, self.over = stored.federation, stored.journal, stored.over
 
     def enter(self, federation: str, move_on: bool) -> None:
         """With `move_on`, a finished run's state is set aside for a new federation's."""
-        if self._federation not in (None, federation):
+        if self.federation not in (None, federation):
             if not (move_on and self.over):
                 raise UserError(
-                    f"{self.folder} holds state from another federation ({self._federation}, and "
+                    f"{self.folder} holds state from another federation ({self.federation}, and "
                     f"the server's is {federation}); check --server, or use a new --state folder"
                 )
             self._set_aside()
-        self._federation = federation
+        self.federation = federation
 
     def _set_aside(self) -> None:
-        past = self.folder / "past" / str(self._federation)
+        past = self.folder / "past" / str(self.federation)
         make_folder(past)
         # The journal goes last: after a crash in between, this runs again.
         for path in (self.blobs.folder, self.folder / JOURNAL):
@@ -79,8 +80,8 @@ class Outbox:
         return staged.digest
 
     def save(self, journal: Journal, over: bool = False) -> None:
-        assert self._federation
-        content = asdict(_File(self._federation, self._client, journal, over))
+        assert self.federation
+        content = asdict(_File(self.federation, self.client, journal, over))
         write_json(self.folder / JOURNAL, FORMAT, content)
         self.journal, self.over = journal, over
         self.blobs.keep_only(journal.digests)

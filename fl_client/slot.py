@@ -1,54 +1,56 @@
 """A model slot: one model in memory, which any of a process's clients can borrow."""
 
 from collections.abc import Iterable
+from functools import cached_property
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from fedkeel import seeds
+from fedkeel.app import App
 from fedkeel.config import Recipe
-from fedkeel.manifest import Entry, Manifest, Role
-from fedkeel.models import MODELS
-from fedkeel.norms.base import Norm
-from fedkeel.tensors import Array, Arrays, Spec
+from fedkeel.manifest import Role
+from fedkeel.nn._convert import is_frozen
+from fedkeel.tensors import Array, Arrays
+from fl_client.building import build_model, describe
+from fl_client.devices import own_randomness
 
 
-def build_model(recipe: Recipe) -> nn.Module:
-    """The model at its first weights. They depend on the seed alone, not on the norm or device."""
-    torch.manual_seed(seeds.derive(recipe.seed, "first weights"))
-    stock = MODELS[recipe.model.name].build(len(recipe.model.classes or ()))
-    return recipe.norm.convert(stock)
-
-
-def describe(model: nn.Module, norm: Norm) -> Manifest:
-    entries = {}
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        path, _, leaf = name.rpartition(".")
-        role = norm.roles(model.get_submodule(path)).get(leaf)
-        role = role or (Role.TRAINED if tensor.requires_grad else Role.CONSTANT)
-        variance = role is Role.STATISTIC and leaf.endswith("_var")
-        entries[name] = Entry(Spec.of(name, tensor.detach().numpy()), role, variance)
-    return Manifest(entries, norm.measured_layers(model))
+def to_array(tensor: Tensor) -> Array:
+    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format).numpy()
 
 
 class Slot:
-    def __init__(self, recipe: Recipe, device: torch.device) -> None:
+    def __init__(self, recipe: Recipe, app: App, device: torch.device) -> None:
         self._recipe = recipe
-        self.model = build_model(recipe)
-        self.manifest = describe(self.model, recipe.norm)
+        self._app = app
+        self._device = device
+        self.model = build_model(recipe, app)
+        self.manifest = describe(self.model, recipe)
         self.model.to(device)
+        self._frozen = [layer for layer in self.model.modules() if is_frozen(layer)]
         self._first_personal = self.read(self.manifest.names(Role.PERSONAL))
 
-    def first_weights(self) -> dict[str, Array]:
-        state = build_model(self._recipe).state_dict()
-        return {name: state[name].numpy() for name in self.manifest.shared()}
+    def first_weights(self, stock: Arrays | None = None) -> dict[str, Array]:
+        state = build_model(self._recipe, self._app, stock).state_dict()
+        return {name: to_array(state[name]) for name in self.manifest.first(bool(stock))}
+
+    @cached_property
+    def first_state(self) -> dict[str, Tensor]:
+        with own_randomness(self._device):  # Building reseeds, and only the first task builds.
+            return dict(build_model(self._recipe, self._app).state_dict())
 
     def load(self, shared: Arrays, personal: Arrays) -> None:
         """Set every tensor, so that nothing is left of the last client."""
-        arrays = {**shared, **self._first_personal, **personal}
-        self.model.load_state_dict({n: torch.from_numpy(arrays[n]) for n in self.manifest.entries})
+        arrays = {**self._first_personal, **shared, **personal}
+        state = {name: torch.from_numpy(arrays[name]) for name in self.manifest.entries}
+        self.model.load_state_dict(state, strict=False)
+
+    def training(self) -> nn.Module:
+        self.model.train()
+        for layer in self._frozen:
+            layer.training = False
+        return self.model
 
     def read(self, names: Iterable[str]) -> dict[str, Array]:
         state = self.model.state_dict()
-        layout = torch.contiguous_format
-        return {n: state[n].to("cpu", copy=True, memory_format=layout).numpy() for n in names}
+        return {name: to_array(state[name]) for name in names}

@@ -2,34 +2,42 @@
 
 import math
 import threading
-from collections.abc import Iterator
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fedkeel import seeds
+from fedkeel.app import App
+from fedkeel.batch import Batch
 from fedkeel.config import Recipe
-from fedkeel.manifest import Role
+from fedkeel.errors import UserError
+from fedkeel.manifest import DELTA, Channel, Role
 from fedkeel.moments import Statistics
 from fedkeel.tasks import Score
 from fedkeel.tensors import Array, Arrays
-from fl_client.batches import Batch, Batches
-from fl_client.images import Images
-from fl_client.slot import Slot
+from fedkeel.training import LocalTraining
+from fl_client import scoring
+from fl_client.building import seed_everything
+from fl_client.data.base import Data
+from fl_client.slot import Slot, to_array
 
-MEASURING_BATCH = 64
-EVALUATION_BATCH = 64
+ADOPTION_SAMPLES = 512
+
+_KEPT = Channel("kept")  # An objective's state, beside the personal tensors.
+
+Exchange = Callable[[str, Array], tuple[Array, int]]
 
 
 class Stopped(Exception):
     """The work is no longer wanted."""
 
 
-class Diverged(Exception):
-    pass
+def alone(key: str, values: Array) -> tuple[Array, int]:
+    return values, 1
 
 
 class Job(NamedTuple):
@@ -37,8 +45,10 @@ class Job(NamedTuple):
     version: int
     shared: Arrays
     personal: Arrays
-    images: Images
+    train: Data
+    test: Data
     stop: threading.Event
+    exchange: Exchange = alone
 
 
 class Training(NamedTuple):
@@ -51,78 +61,120 @@ class Training(NamedTuple):
 class Trainer:
     """A result depends on its job alone, never on the jobs that came before."""
 
-    def __init__(self, recipe: Recipe, device: torch.device) -> None:
-        self._recipe = recipe
-        self._batches = Batches(recipe, device)
-        self.slot = Slot(recipe, device)
+    def __init__(self, recipe: Recipe, app: App, device: torch.device) -> None:
+        for part in recipe.objective.overrides:
+            if getattr(app, part):
+                raise UserError(
+                    f"{recipe.method.objective} works only with its own {part}; "
+                    f'remove the app\'s, or use method.objective = "fedprox"'
+                )
+        scoring.check_metrics(app)
+        self.recipe, self.app, self.device = recipe, app, device
+        self.slot = Slot(recipe, app, device)
 
     def _begin(self, job: Job, purpose: str) -> np.random.Generator:
         self.slot.load(job.shared, job.personal)
-        seed = seeds.derive(self._recipe.seed, job.version, job.client, purpose)
-        torch.manual_seed(seed)
+        seed = seeds.derive(self.recipe.seed, job.version, job.client, purpose)
+        seed_everything(seed)
         return np.random.default_rng(seed)
+
+    def feed(self, job: Job, batches: Iterator[Batch]) -> Iterator[Batch]:
+        for batch in batches:
+            if job.stop.is_set():
+                raise Stopped
+            yield batch if self.device.type == "cpu" else batch.to(self.device)
+
+    def read(
+        self, job: Job, data: Data, order: Array, random: np.random.Generator | None = None
+    ) -> Iterator[Batch]:
+        """Batches for a pass without gradients."""
+        return self.feed(job, data.batches(order, self.recipe.training.pass_batch_size, random))
 
     def measure(self, job: Job) -> Statistics:
         """Moments of a sample, augmented as in training, since that is what the layers see."""
-        random, norm = self._begin(job, "statistics"), self._recipe.norm
-        sample = random.permutation(len(job.images))[: norm.sample_size(len(job.images))]
-        batches = _until(job.stop, self._batches.of(job.images, sample, MEASURING_BATCH, random))
-        return Statistics(len(sample), norm.measure(self.slot.model, (x for x, _ in batches)))
+        random, norm = self._begin(job, "statistics"), self.recipe.norm
+        sample = random.permutation(len(job.train))[: norm.sample_size(len(job.train))]
+        batches = self.read(job, job.train, sample, random)
+        return Statistics(len(sample), norm.measure(self.slot.model, batches))
 
     def train(self, job: Job) -> Training:
-        random, recipe = self._begin(job, "training"), self._recipe
-        training, model = recipe.training, self.slot.model.train()
-        parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        optimiser = torch.optim.SGD(
-            parameters,
-            lr=recipe.lr * training.lr_decay**job.version,
-            momentum=training.momentum,
-            weight_decay=training.weight_decay,
-            fused=True,
+        site, recipe, slot = _Site(self, job, self._begin(job, "training")), self.recipe, self.slot
+        model, trained = slot.training(), slot.manifest.names(Role.TRAINED)
+        parameters = dict(model.named_parameters())
+        task = LocalTraining(
+            model,
+            {name: parameters[name] for name in trained},
+            job.version,
+            recipe,
+            site,
+            received=self._tensors(job.shared, ""),
+            kept=self._tensors(job.personal, _KEPT.key("")),
         )
-        total: Tensor | float = 0.0
-        steps = 0
-        for inputs, labels in _until(job.stop, self._batches.training(job.images, random)):
-            optimiser.zero_grad()
-            total += recipe.objective.gradients(model, partial(_loss, model, inputs, labels))
-            if training.clip:
-                nn.utils.clip_grad_norm_(parameters, training.clip, foreach=True)
-            optimiser.step()
-            steps += 1
-        loss = float(total) / steps
-        personal = self.slot.read(self.slot.manifest.names(Role.PERSONAL))
+        with task.cleanup:
+            recipe.norm.begin(task)
+            recipe.objective.train(task)
+        recipe.norm.end(task)
+        update = {DELTA.key(name): w - job.shared[name] for name, w in slot.read(trained).items()}
+        update |= {name: to_array(tensor) for name, tensor in task.sent.items()}
+        personal = slot.read(slot.manifest.names(Role.PERSONAL))
+        personal |= {_KEPT.key(name): to_array(tensor) for name, tensor in task.kept.items()}
+        loss = task.mean_loss
         if not (math.isfinite(loss) and all(np.isfinite(v).all() for v in personal.values())):
-            raise Diverged("training diverged; lower training.lr")
-        return Training(self._update(job.shared), personal, loss, steps * training.batch_size)
+            raise UserError("training diverged; lower training.lr")
+        update = {name: np.asarray(value) for name, value in update.items()}
+        return Training(update, personal, loss, task.step * recipe.training.batch_size)
 
-    def _update(self, before: Arrays) -> dict[str, Array]:
-        update = {}
-        for channel in self._recipe.channels:
-            for name, value in self.slot.read(self.slot.manifest.names(channel.role)).items():
-                if channel.relative:
-                    value -= before[name]
-                update[channel.key(name)] = value
-        return update
+    def _tensors(self, arrays: Arrays, prefix: str) -> dict[str, Tensor]:
+        """Those that are a method's state, and no part of the model."""
+        return {
+            name.removeprefix(prefix): torch.tensor(array, device=self.device)
+            for name, array in arrays.items()
+            if "/" in name and name.startswith(prefix)
+        }
 
-    @torch.no_grad()
     def evaluate(self, job: Job) -> Score:
-        self._begin(job, "evaluation")
-        model, order = self.slot.model.eval(), np.arange(len(job.images))
-        correct, loss = 0, 0.0
-        batches = self._batches.of(job.images, order, EVALUATION_BATCH, None)
-        for inputs, labels in _until(job.stop, batches):
-            logits = model(inputs)
-            correct += int((logits.argmax(1) == labels).sum())
-            loss += float(nn.functional.cross_entropy(logits, labels, reduction="sum"))
-        return Score(len(order), correct, loss / len(order))
+        random, model = self._begin(job, "evaluation"), self.slot.model.eval()
+        if not job.personal:
+            own = job.train or job.test
+            sample = random.permutation(len(own))[:ADOPTION_SAMPLES]
+            self.recipe.norm.adopt(model, self.read(job, own, sample))
+        return scoring.score(self.app, model, self.read(job, job.test, np.arange(len(job.test))))
 
 
-def _loss(model: nn.Module, inputs: Tensor, labels: Tensor) -> Tensor:
-    return nn.functional.cross_entropy(model(inputs), labels)
+@dataclass
+class _Site:
+    """What `LocalTraining` needs of a client."""
 
+    trainer: Trainer
+    job: Job
+    random: np.random.Generator
 
-def _until(stop: threading.Event, batches: Iterator[Batch]) -> Iterator[Batch]:
-    for batch in batches:
-        if stop.is_set():
-            raise Stopped
-        yield batch
+    def batches(self) -> Iterator[Batch]:
+        batches = self.job.train.training(self.trainer.recipe.training, self.random)
+        return self.trainer.feed(self.job, batches)
+
+    def all_data(self) -> Iterator[Batch]:
+        return self.trainer.read(self.job, self.job.train, np.arange(len(self.job.train)))
+
+    def class_counts(self, classes: int) -> Tensor:
+        if (labels := self.job.train.labels()) is None:
+            raise UserError("this objective needs one class number for each sample; use another")
+        return torch.tensor(np.bincount(labels, minlength=classes), device=self.trainer.device)
+
+    def first_state(self) -> Mapping[str, Tensor]:
+        return self.trainer.slot.first_state
+
+    def loss(self, output: Any, target: Any) -> Tensor:
+        return scoring.loss_of(self.trainer.app, output, target)
+
+    def optimiser(self, parameters: list[nn.Parameter], lr: float) -> torch.optim.Optimizer:
+        if own := self.trainer.app.optimiser:
+            return own(parameters, lr)
+        training = self.trainer.recipe.training
+        return torch.optim.SGD(
+            parameters, lr, training.momentum, weight_decay=training.weight_decay, fused=True
+        )
+
+    def exchange(self, key: str, values: Tensor) -> tuple[Tensor, int]:
+        average, members = self.job.exchange(key, to_array(values).reshape(-1))
+        return values.new_tensor(average).view_as(values), members

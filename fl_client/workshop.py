@@ -1,58 +1,64 @@
-"""Where a process's clients get their tasks done: one model slot, and one thread to compute on."""
+"""Where a process's clients get their tasks done."""
 
 import asyncio
+import concurrent.futures
+import itertools
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, Self
 
+import numpy as np
 import structlog
-import torch
 
+from fedkeel import transport
 from fedkeel.blobs import DamagedBlob
-from fedkeel.config import Recipe
-from fedkeel.errors import Reason, Refusal
+from fedkeel.errors import Reason, Refusal, UserError
+from fedkeel.manifest import Manifest, Role
 from fedkeel.moments import Statistics
-from fedkeel.tasks import Assignment, Kind, Score
-from fedkeel.tensors import Array, Arrays
+from fedkeel.tasks import ACCURACY, Assignment, Kind, Score
+from fedkeel.tensors import Array, Arrays, digest_of
 from fedkeel.v1 import federation_pb2 as pb
+from fl_client.apps import own_traceback
+from fl_client.benches import Benches
 from fl_client.core import Failure, Trained, Work
-from fl_client.devices import configure
 from fl_client.holdings import Holdings
-from fl_client.link import Link
+from fl_client.link import CALL_S, Link
 from fl_client.metrics import Metrics
-from fl_client.outbox import Outbox
-from fl_client.trainer import Diverged, Job, Stopped, Trainer
+from fl_client.trainer import Exchange, Job, Stopped, Trainer, Training
 from fl_client.transfers import DamagedDownload, fetch
 
 log = structlog.get_logger()
 
-CACHED_BUNDLES = 4
+CACHED_BUNDLES = 6
+_STOP_CHECK_S = 0.1
 
 Result = Trained | Statistics | Score | Failure | None
 
 
+class _Built(NamedTuple):
+    manifest: Manifest
+    constants: dict[str, Array]
+
+
+def _built(trainer: Trainer) -> _Built:
+    manifest = trainer.slot.manifest
+    return _Built(manifest, trainer.slot.read(manifest.names(Role.CONSTANT)))
+
+
 class Workshop:
-    def __init__(
-        self,
-        recipe: Recipe,
-        device: torch.device,
-        threads: int | None,
-        link: Link,
-        metrics: Metrics,
-    ) -> None:
-        self._thread = ThreadPoolExecutor(
-            1, initializer=configure, initargs=(recipe, device, threads)
-        )
-        self._trainer = self._thread.submit(Trainer, recipe, device).result()
-        self.manifest = self._trainer.slot.manifest
+    def __init__(self, benches: Benches, built: _Built, link: Link, metrics: Metrics) -> None:
+        self.manifest = built.manifest
+        self._benches = benches
         self._link = link
         self._metrics = metrics
-        self._bundles: dict[str, dict[str, Array]] = {}
+        # A client that has built the same frozen weights itself never fetches them.
+        self._bundles = {digest_of(built.constants): built.constants}
         self._fetching = asyncio.Lock()
         for kind in Kind:
             metrics.phase.labels(kind)
 
-    def close(self) -> None:
-        self._thread.shutdown(cancel_futures=True)
+    @classmethod
+    async def open(cls, benches: Benches, link: Link, metrics: Metrics) -> Self:
+        return cls(benches, await benches.use(_built), link, metrics)
 
     async def do(self, holdings: Holdings, work: Work, stop: threading.Event) -> Result:
         shared: dict[str, Array] = {}
@@ -65,73 +71,112 @@ class Workshop:
             if refusal.reason is Reason.UNKNOWN_DIGEST:
                 return None
             raise
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._thread, self._compute, holdings, work, shared, stop)
+        exchange = self._exchange(holdings.caller, work.task, stop)
+        return await self._benches.use(
+            lambda trainer: self._compute(trainer, holdings, work, shared, stop, exchange)
+        )
 
     async def _bundle(self, caller: pb.Caller, digest: str) -> Arrays:
         """Fetched once for all the process's clients."""
         async with self._fetching:
-            bundle = self._bundles.pop(digest, None) or await fetch(self._link, caller, digest)
+            bundle = self._bundles.pop(digest, None)
+            if bundle is None:
+                bundle = await fetch(self._link, caller, digest)
             self._bundles[digest] = bundle
             if len(self._bundles) > CACHED_BUNDLES:
                 del self._bundles[next(iter(self._bundles))]
             return bundle
 
+    def _exchange(self, caller: pb.Caller, task: Assignment, stop: threading.Event) -> Exchange:
+        loop, steps = asyncio.get_running_loop(), itertools.count()
+
+        async def average(request: pb.ExchangeRequest) -> tuple[Array, int]:
+            timeout = transport.POLL_S + CALL_S
+            while True:
+                answer = await self._link.call(
+                    lambda line: line.federation.Exchange(request, timeout=timeout)
+                )
+                if answer.members:
+                    for direction in ("sent", "received"):
+                        self._metrics.bytes.labels(direction).inc(8 * len(answer.values))
+                    return np.array(answer.values), answer.members
+
+        def exchange(key: str, values: Array) -> tuple[Array, int]:
+            request = pb.ExchangeRequest(
+                caller=caller, task=task.id, step=next(steps), key=key, values=values.tolist()
+            )
+            future = asyncio.run_coroutine_threadsafe(average(request), loop)
+            with self._benches.standing_aside():
+                while not concurrent.futures.wait([future], _STOP_CHECK_S).done:
+                    if stop.is_set():
+                        future.cancel()
+                        raise Stopped
+            try:
+                return future.result()
+            except (Refusal, concurrent.futures.CancelledError):
+                raise Stopped from None  # The next poll tells what has happened.
+
+        return exchange
+
     def _compute(
-        self, holdings: Holdings, work: Work, shared: Arrays, stop: threading.Event
+        self,
+        trainer: Trainer,
+        holdings: Holdings,
+        work: Work,
+        shared: Arrays,
+        stop: threading.Event,
+        exchange: Exchange,
     ) -> Result:
-        kind, client = work.task.kind, holdings.caller.client
+        kind, client, data = work.task.kind, holdings.caller.client, holdings.data
+        if kind is Kind.INITIAL:  # Weights that do not fit end the client: no other task can come.
+            return Trained(holdings.outbox.put(trainer.slot.first_weights(shared)), "", 0.0)
         try:
             personal = dict(holdings.outbox.blobs.open(work.personal)) if work.personal else {}
         except DamagedBlob as error:
             log.error("personal state lost; starting it afresh", client=client, why=str(error))
             personal = {}
-        images = holdings.test if kind is Kind.EVALUATION else holdings.train
-        if not images and kind is not Kind.INITIAL:
+        if not (data.test if kind is Kind.EVALUATION else data.train):
             return Failure(f"the client no longer holds data for {kind}")
-        job = Job(client, work.task.version, shared, personal, images, stop)
-        metrics = self._metrics
+        job = Job(
+            client, work.task.version, shared, personal, data.train, data.test, stop, exchange
+        )
         try:
             with (
-                metrics.phase.labels(kind).track_inprogress(),
-                metrics.phase_seconds.labels(kind).time(),
+                self._metrics.phase.labels(kind).track_inprogress(),
+                self._metrics.phase_seconds.labels(kind).time(),
             ):
-                return self._perform(work.task, job, holdings.outbox)
+                result = self._perform(trainer, kind, job)
         except Stopped:
             return None
-        except Diverged as error:
+        except UserError as error:
             return Failure(str(error))
-        except OSError:
-            raise  # The disk has failed, and the next task would fare no better.
-        except Exception as error:
-            log.exception("task crashed", client=client, kind=str(kind))
-            return Failure(f"{type(error).__name__}: {error}")
+        except (Exception, SystemExit) as error:
+            log.error("task crashed", client=client, kind=str(kind), exception=own_traceback(error))
+            # The error's text may quote a sample, so it stays on the device.
+            return Failure(f"{type(error).__name__}; the client's log has the traceback")
+        if isinstance(result, Training):
+            put = holdings.outbox.put
+            return Trained(put(result.update), put(result.personal), result.loss)
+        return result
 
-    def _perform(self, task: Assignment, job: Job, outbox: Outbox) -> Result:
-        metrics, trainer = self._metrics, self._trainer
-        match task.kind:
-            case Kind.INITIAL:
-                return Trained(outbox.put(trainer.slot.first_weights()), "", 0.0)
-            case Kind.STATISTICS:
-                statistics = trainer.measure(job)
-                metrics.samples.labels(task.kind).inc(statistics.samples)
-                return statistics
-            case Kind.TRAINING:
-                update, personal, loss, samples = trainer.train(job)
-                metrics.samples.labels(task.kind).inc(samples)
-                metrics.round.set(task.version + 1)
-                metrics.loss.set(loss)
-                number = task.version + 1
-                log.info(
-                    "trained", client=job.client, round=number, samples=samples, loss=round(loss, 4)
-                )
-                return Trained(outbox.put(update), outbox.put(personal), loss)
-            case Kind.EVALUATION:
-                score = trainer.evaluate(job)
-                accuracy = score.correct / score.samples
-                metrics.samples.labels(task.kind).inc(score.samples)
-                metrics.accuracy.set(accuracy)
-                log.info(
-                    "evaluated", client=job.client, round=task.version, accuracy=round(accuracy, 4)
-                )
-                return score
+    def _perform(self, trainer: Trainer, kind: Kind, job: Job) -> Training | Statistics | Score:
+        metrics = self._metrics
+        result: Training | Statistics | Score
+        if kind is Kind.STATISTICS:
+            result = trainer.measure(job)
+        elif kind is Kind.TRAINING:
+            result = trainer.train(job)
+            number, loss = job.version + 1, round(result.loss, 4)
+            metrics.round.set(number)
+            metrics.loss.set(result.loss)
+            log.info("trained", client=job.client, round=number, samples=result.samples, loss=loss)
+        else:
+            result = trainer.evaluate(job)
+            means = {name: total / result.samples for name, total in result.totals.items()}
+            if ACCURACY in means:
+                metrics.accuracy.set(means[ACCURACY])
+            shown = {name: round(mean, 4) for name, mean in means.items()}
+            loss = round(result.loss, 4)
+            log.info("evaluated", client=job.client, round=job.version, loss=loss, metrics=shown)
+        metrics.samples.labels(kind).inc(result.samples)
+        return result

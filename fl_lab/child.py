@@ -35,20 +35,18 @@ def _server() -> None:
 
 
 def _clients() -> None:
+    from fl_client.apps import load_app
     from fl_client.devices import choose_device
-    from fl_client.folders import Sample
-    from fl_client.host import Options, Tenant, host
-
-    def tenant(name: str, state: str, train: list[Any], test: list[Any]) -> Tenant:
-        samples = [Sample(*sample) for sample in train], [Sample(*sample) for sample in test]
-        return Tenant(name, Path(state), lambda classes: samples)
+    from fl_client.host import Options, host
+    from fl_lab.shares import Share, tenants
 
     orders = _read_orders()
     with command.reporting():
         command.start_logs(command.LogFormat.TEXT)
         server = Address.parse(orders["server"], "the server's address")
-        options = Options(server, choose_device(orders["device"]), orders["threads"])
-        asyncio.run(host([tenant(*client) for client in orders["clients"]], options))
+        app, shares = load_app(orders["app"]), [Share(*share) for share in orders["shares"]]
+        options = Options(server, choose_device(orders["device"]), app, orders["threads"])
+        asyncio.run(host(tenants(shares, app, Path(orders["states"])), options))
 
 
 if __name__ == "__main__":

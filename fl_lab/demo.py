@@ -10,10 +10,13 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from fedkeel.app import App
 from fedkeel.config_file import load
 from fedkeel.disk import LOCK, claim, replace_file
 from fedkeel.errors import UserError
-from fl_lab.export import export
+from fedkeel.tensors import Array
+from fl_lab.exports import forms
+from fl_lab.exports.gather import gather
 from fl_lab.progress import duration
 from fl_lab.run import run
 
@@ -25,15 +28,20 @@ CLASSES = (
 )  # fmt: skip
 
 
+def sample_splits() -> dict[str, Array]:
+    """For train and for test, pixels of shape (classes, images, 28, 28)."""
+    with (SAMPLE / "fashion-mnist.npz").open("rb") as file, np.load(file) as splits:
+        return dict(splits)
+
+
 def write_sample(folder: Path, per_class: int | None = None) -> None:
     """The sample as image folders. It appears whole or not at all."""
     draft = folder.with_name(f".{folder.name}.draft")
-    with (SAMPLE / "fashion-mnist.npz").open("rb") as file, np.load(file) as splits:
-        for split, by_class in splits.items():
-            for name, pictures in zip(CLASSES, by_class, strict=True):
-                (draft / split / name).mkdir(parents=True, exist_ok=True)
-                for index, pixels in enumerate(pictures[:per_class]):
-                    Image.fromarray(pixels).save(draft / split / name / f"{index:03}.png")
+    for split, by_class in sample_splits().items():
+        for name, pictures in zip(CLASSES, by_class, strict=True):
+            (draft / split / name).mkdir(parents=True, exist_ok=True)
+            for index, pixels in enumerate(pictures[:per_class]):
+                Image.fromarray(pixels).save(draft / split / name / f"{index:03}.png")
     (draft / "LICENSE").write_bytes((SAMPLE / "LICENSE").read_bytes())
     draft.rename(folder)
 
@@ -63,7 +71,7 @@ def demo(out: Path, overrides: list[str]) -> None:
             for norm in ("hbn", "bn")
         }
         model = out / "model.safetensors"
-        export(out / "hbn", model)
+        forms.write(gather(out / "hbn").export, model, App())
 
     took = duration(time.monotonic() - began)
     print(f"\nAccuracy on {last['hbn'].test_samples} test images, after {took}:")

@@ -1,15 +1,19 @@
 """`fedkeel history`: what each round committed."""
 
 import json
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from statistics import fmean, pstdev
+from typing import NamedTuple
 
 from fedkeel.errors import UserError
+from fedkeel.tasks import ACCURACY
 from fl_server.core.records import Client, Version
 from fl_server.ledger import LEDGER, Ledger
 
-SERVER = "server"  # The server's state, within a run's folder.
+SERVER, CLIENTS = "server", "clients"  # Their states, within a run's folder.
 
 
 def state_folder(folder: Path) -> Path:
@@ -26,7 +30,41 @@ def open_ledger(folder: Path) -> Iterator[Ledger]:
         yield ledger
 
 
+class Spread(NamedTuple):
+    """Of accuracy over clients, each counting the same."""
+
+    mean: float
+    deviation: float
+    worst_tenth: float  # The mean of the lowest tenth, rounded up to whole clients.
+
+
+def spread(version: Version) -> Spread | None:
+    """None unless several clients scored the version."""
+    scores = sorted(version.accuracies.values())
+    if len(scores) < 2:
+        return None
+    return Spread(fmean(scores), pstdev(scores), fmean(scores[: math.ceil(len(scores) / 10)]))
+
+
+def describe_score(loss: float, metrics: Mapping[str, float]) -> str:
+    shown = [f"{n} {v:.2%}" if n == ACCURACY else f"{n} {v:.4g}" for n, v in metrics.items()]
+    return ", ".join(shown if ACCURACY in metrics else [f"test loss {loss:.4g}", *shown])
+
+
+def verdict(version: Version) -> str:
+    if version.test_loss is None:
+        return "not evaluated"
+    text = describe_score(version.test_loss, version.metrics)
+    if over := spread(version):
+        text += (
+            f" (over {len(version.accuracies)} clients: mean {over.mean:.2%}, "
+            f"spread {over.deviation:.2%}, worst tenth {over.worst_tenth:.2%})"
+        )
+    return text
+
+
 def as_json(version: Version) -> str:
+    over = spread(version)
     return json.dumps(
         {
             "round": version.number,
@@ -35,6 +73,9 @@ def as_json(version: Version) -> str:
             "accuracy": version.accuracy,
             "loss": version.loss,
             "test_loss": version.test_loss,
+            "metrics": version.metrics,
+            "client_accuracy": version.accuracies,
+            "spread": over and over._asdict(),
             "samples": version.samples,
             "test_samples": version.test_samples,
             "seconds": round(version.seconds, 3),
@@ -45,16 +86,19 @@ def as_json(version: Version) -> str:
 
 
 def as_table(versions: list[Version]) -> Iterator[str]:
-    row = "{:>6}  {:>7}  {:>5}  {:>9}  {:>8}  {:>8}  {:>8}  {}".format
-    yield row("round", "applied", "stale", "samples", "loss", "accuracy", "seconds", "weights")
+    row = "{:>6}  {:>7}  {:>5}  {:>9}  {:>8}  {:>9}  {:>8}  {}".format
+    by_loss = any(v.test_loss is not None and v.accuracy is None for v in versions)
+    score = "test loss" if by_loss else "accuracy"
+    yield row("round", "applied", "stale", "samples", "loss", score, "seconds", "weights")
     for version in versions:
+        value, form = (version.test_loss, ".4f") if by_loss else (version.accuracy, ".2%")
         yield row(
             version.number,
             len(version.updates),
             sum(staleness > 0 for staleness in version.updates.values()),
             version.samples,
             f"{version.loss:.4f}",
-            "-" if version.accuracy is None else f"{version.accuracy:.2%}",
+            "-" if value is None else format(value, form),
             f"{version.seconds:.1f}",
             version.weights[:12],
         )

@@ -1,5 +1,7 @@
 """Dealing one data set out to simulated clients. Each function returns every client's indices."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from fedkeel import seeds
@@ -31,12 +33,38 @@ def shards(labels: Array, clients: int, each: int, random: np.random.Generator) 
     """Sorted by label, cut into runs that differ in length by at most one, and dealt at random."""
     if clients * each > len(labels):
         raise UserError(
-            f"{len(labels)} training images cannot make {clients * each} shards; "
+            f"{len(labels)} training samples cannot make {clients * each} shards; "
             "lower simulation.clients or simulation.shards"
         )
     runs = np.array_split(np.argsort(labels, kind="stable"), clients * each)
     hands = random.permutation(len(runs)).reshape(clients, each)
     return [np.concatenate([runs[index] for index in hand]) for hand in hands]
+
+
+def in_proportion(labels: Array, holdings: Sequence[Array], seed: int) -> list[Array]:
+    """Cut each class among the clients as their own labels, `holdings`, cut it.
+
+    A class that nobody holds goes to nobody.
+    """
+    random = np.random.default_rng(seeds.derive(seed, "test partition"))
+    counts = np.stack(
+        [np.bincount(held, minlength=labels.max() + 1)[: labels.max() + 1] for held in holdings]
+    )
+    parts: list[list[Array]] = [[np.zeros(0, np.int64)] for _ in holdings]
+    for label in np.flatnonzero(counts.sum(0)):
+        members = random.permutation(np.flatnonzero(labels == label))
+        cuts = np.round(np.cumsum(counts[:, label]) * len(members) / counts[:, label].sum())
+        for part, piece in zip(parts, np.split(members, cuts[:-1].astype(int)), strict=True):
+            part.append(piece)
+    return [np.sort(np.concatenate(part)) for part in parts]
+
+
+def hold_out(labels: Array, fraction: float, seed: int) -> tuple[Array, Array]:
+    """What is left to train on, and that fraction of each class."""
+    order = np.random.default_rng(seeds.derive(seed, "holdout")).permutation(len(labels))
+    order = order[np.argsort(labels[order], kind="stable")]
+    held = np.diff(np.floor(np.arange(len(order) + 1) * fraction + 1e-9)) > 0
+    return np.sort(order[~held]), np.sort(order[held])
 
 
 def partition(labels: Array, simulation: Simulation, seed: int) -> list[Array]:

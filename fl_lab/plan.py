@@ -4,7 +4,7 @@ import hashlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -12,9 +12,13 @@ from fedkeel.config import Config
 from fedkeel.config_file import validate
 from fedkeel.errors import UserError
 from fedkeel.tasks import MAX_NAME, is_client_name
-from fl_client import folders
-from fl_client.folders import Sample
-from fl_lab.partitions import partition
+from fedkeel.tensors import Array
+from fl_client import apps
+from fl_client.data import folders
+from fl_client.data.base import Data, Splits
+from fl_lab import partitions
+from fl_lab.shares import Share
+from fl_lab.survey import survey
 
 EVALUATOR = "evaluator"
 
@@ -23,29 +27,24 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-class Share(NamedTuple):
-    """One simulated client's data."""
-
-    name: str
-    train: list[Sample]
-    test: list[Sample]
-
-
 @dataclass(frozen=True)
 class Plan:
     config: Config  # With the classes, roster and cohort filled in from the data.
     shares: list[Share]
+    wholes: dict[Path, Splits]
 
     @property
     def has_tests(self) -> bool:
         return any(share.test for share in self.shares)
 
+    def data(self, share: Share) -> Splits:
+        return share.cut(self.wholes[Path(share.folder)])
+
     def fingerprint(self) -> str:
         """Covers the number, sizes and labels of each client's files, but not their place."""
         hasher = hashlib.sha256()
-        for name, *splits in self.shares:
-            sizes = [[(os.path.getsize(path), label) for path, label in split] for split in splits]
-            hasher.update(ascii((name, sizes)).encode())
+        for share in self.shares:
+            hasher.update(ascii((share.name, [d.fingerprint() for d in self.data(share)])).encode())
         return hasher.hexdigest()
 
     def hosts(self) -> list[list[Share]]:
@@ -60,25 +59,18 @@ def make_plan(config: Config) -> Plan:
     if config.simulation.data is None:
         raise UserError('the data folder is not named; add data = "FOLDER" under [simulation]')
     root = Path(config.simulation.data)
-    folders.check_folder(root)
     by_folder = config.simulation.partition == "folders"
-    found = {
-        path: folders.scan(path) for path in (folders.subfolders(root) if by_folder else [root])
-    }
-    if not any(data.train for data in found.values()):
-        raise UserError(f"{root} holds no training images; put them in train/<class>/")
-    classes = config.model.classes or folders.class_names([data.train for data in found.values()])
-    if len(classes) < 2:
-        raise UserError(
-            f"{root} holds only the class {classes[0]!r}; name the folder that holds train/ "
-            "or the class folders"
-        )
-    shares = [
-        Share(path.name, folders.label(data.train, classes), folders.label(data.test, classes))
-        for path, data in found.items()
-    ]
+    if by_folder:
+        folders.check_folder(root)
+    places = folders.subfolders(root) if by_folder else [root]
+    if not places:
+        raise UserError(f"{root} has no folder for each client; use another simulation.partition")
+    config, wholes = survey(config, apps.load_app(config.simulation.app), places)
+    if not any(whole.train for whole in wholes.values()):
+        raise UserError(f"{root} holds no training images or rows; put them in train/")
+    shares = [_whole(place, whole, config) for place, whole in wholes.items()]
     if not by_folder:
-        shares = _deal(shares[0], config)
+        shares = _deal(shares[0], wholes[root], config)
     for share in shares:
         if not is_client_name(share.name):
             raise UserError(
@@ -86,19 +78,42 @@ def make_plan(config: Config) -> Plan:
                 f"rename it to printable text of 1 to {MAX_NAME} bytes"
             )
     tree = config.model_dump(exclude_unset=True)
-    tree["model"]["classes"] = classes
     tree["round"] = tree.get("round", {}) | _fit_round(config, shares)
-    return Plan(validate(tree, f"with the data in {root}"), shares)
+    return Plan(validate(tree, f"with the data in {root}"), shares, wholes)
 
 
-def _deal(whole: Share, config: Config) -> list[Share]:
-    labels = np.array([sample.label for sample in whole.train])
-    parts = partition(labels, config.simulation, config.seed)
+def labels_of(data: Data) -> Array:
+    """Data that has no classes counts as being of one."""
+    with apps.running("the app's Dataset"):
+        labels = data.labels()
+    return np.zeros(len(data), np.int64) if labels is None else labels
+
+
+def _whole(place: Path, whole: Splits, config: Config) -> Share:
+    train, test = (np.arange(len(split)) for split in whole)
+    if fraction := config.simulation.holdout:
+        train, test = partitions.hold_out(labels_of(whole.train), fraction, config.seed)
+    return Share(place.name, str(place), train.tolist(), test.tolist(), bool(fraction))
+
+
+def _deal(share: Share, whole: Splits, config: Config) -> list[Share]:
+    (train, test), simulation = share.cut(whole), config.simulation
+    labels = labels_of(train)
+    parts = partitions.partition(labels, simulation, config.seed)
+    own_tests = [np.zeros(0, np.int64)] * len(parts)
+    if config.personal and test:
+        holdings = [labels[part] for part in parts]
+        own_tests = partitions.in_proportion(labels_of(test), holdings, config.seed)
     shares = [
-        Share(f"client-{number:04}", [whole.train[index] for index in part], [])
-        for number, part in enumerate(parts)
+        share._replace(
+            name=f"client-{number:04}",
+            train=[share.train[index] for index in part],
+            test=[share.test[index] for index in own_test],
+        )
+        for number, (part, own_test) in enumerate(zip(parts, own_tests, strict=True))
     ]
-    return [*shares, Share(EVALUATOR, [], whole.test)] if whole.test else shares
+    central = [share._replace(name=EVALUATOR, train=[])] if test and not config.personal else []
+    return shares + central
 
 
 def _fit_round(config: Config, shares: list[Share]) -> dict[str, Any]:

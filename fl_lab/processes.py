@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from contextlib import suppress
@@ -44,6 +45,11 @@ class Child:
             file.seek(self._start)
             return file.read().decode(errors="replace")
 
+    def traceback(self) -> str:
+        """The last one in its output, if any."""
+        found = re.findall(r"^Traceback .*\n(?: .*\n)+.*\n", self.output(), re.MULTILINE)
+        return str(found[-1]) if found else ""
+
     def check(self) -> bool:
         """True while it runs. If it has failed, raises its own error."""
         status = self._process.poll()
@@ -51,7 +57,9 @@ class Child:
             return status is None
         errors = [line for line in self.output().splitlines() if line.startswith("error: ")]
         if errors:
-            raise ChildRefused(errors[-1].removeprefix("error: "))
+            refusal = ChildRefused(errors[-1].removeprefix("error: "))
+            refusal.add_note(self.traceback())
+            raise refusal
         how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
         raise UserError(
             f"the {self._log.stem} process {how}; see {self._log}, and run again to resume"

@@ -8,6 +8,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from fl_lab.history import verdict
 from fl_server.core.records import Version
 
 _WINDOW = 30  # Rounds from which the time left is estimated.
@@ -71,10 +72,9 @@ class RunProgress:
             if version.due:
                 break
             self._scored = version.number
-            if version.accuracy is not None:
+            if version.test_loss is not None:
                 self._console.print(
-                    f"{self._label} round {version.number}/{self._rounds}  "
-                    f"accuracy {version.accuracy:.2%}"
+                    f"{self._label} round {version.number}/{self._rounds}  {verdict(version)}"
                 )
 
     def _time_left(self, newest: Version) -> float:

@@ -13,7 +13,7 @@ from fedkeel.config import Config
 from fedkeel.disk import claim, reading_json, replace_file, write_json
 from fedkeel.errors import UserError
 from fl_client.outbox import Outbox
-from fl_lab.history import SERVER
+from fl_lab.history import CLIENTS, SERVER
 from fl_lab.plan import Plan, cores, make_plan
 from fl_lab.processes import Child, ChildRefused
 from fl_lab.progress import RunProgress
@@ -24,8 +24,8 @@ from fl_server.ledger import LEDGER, Ledger
 from fl_server.resume import check_resume
 
 FORMAT = 1
-_MARK, _SETTINGS, _CLIENTS, _LOGS = "run.json", "federation.toml", "clients", "logs"
-_OWN = (_MARK, _SETTINGS, SERVER, _CLIENTS, _LOGS)
+_MARK, _SETTINGS, _LOGS = "run.json", "federation.toml", "logs"
+_OWN = (_MARK, _SETTINGS, SERVER, CLIENTS, _LOGS)
 _WATCH_S = 0.2
 
 
@@ -50,9 +50,11 @@ def run(config: Config, out: Path, device: str = "auto", metrics: str | None = N
                     _remove_own(out)  # Bad input leaves nothing behind.
                 raise
         state, (last,) = _read(out, plan.config.rounds)
-        if last.accuracy is None and plan.has_tests:
+        if last.test_loss is None and plan.has_tests:
             cause = state.last_failure if state.failures else "it outlasted round.deadline_s"
-            raise UserError(f"round {last.number} was not evaluated ({cause}); run again to retry")
+            raise UserError(
+                f"round {last.number} was not evaluated ({cause}); see {out / _LOGS}, and run again"
+            )
         return last
 
 
@@ -92,7 +94,7 @@ def _read(out: Path, first: int) -> tuple[Run, list[Version]]:
 def _finished(out: Path, plan: Plan) -> bool:
     """True if the last round is evaluated, and every client has stored its last verdict."""
     last = _read(out, plan.config.rounds)[1]
-    outboxes = (Outbox(out / _CLIENTS / share.name, share.name) for share in plan.shares)
+    outboxes = (Outbox(out / CLIENTS / share.name, share.name) for share in plan.shares)
     scored = bool(last and last[-1].reviewed and (last[-1].test_samples or not plan.has_tests))
     return scored and all(outbox.over for outbox in outboxes)
 
@@ -107,7 +109,7 @@ def _supervise(plan: Plan, out: Path, device: str, metrics: str | None) -> None:
         signal.signal(number, signal.default_int_handler)
 
     with ExitStack() as stack:
-        label = config.method.norm
+        label = config.title
         progress = stack.enter_context(RunProgress(label, config.rounds, max(before.version, 0)))
         hosts = []
         for index in range(len(groups)):
@@ -125,9 +127,9 @@ def _supervise(plan: Plan, out: Path, device: str, metrics: str | None) -> None:
         server.send([f"--{flag}={value}" for flag, value in flags.items()])
         address = _address(server)
         for host, shares in zip(hosts, groups, strict=True):
-            clients = [(s.name, str(out / _CLIENTS / s.name), s.train, s.test) for s in shares]
-            threads = max(cores() // len(hosts), 1)
-            host.send({"server": address, "device": device, "threads": threads, "clients": clients})
+            orders = {"server": address, "device": device, "app": config.simulation.app}
+            threads, states = max(cores() // len(hosts), 1), str(out / CLIENTS)
+            host.send({**orders, "threads": threads, "states": states, "shares": shares})
         _watch(out, config, server, hosts, progress, before)
 
 
@@ -151,7 +153,9 @@ def _watch(
         progress.show(versions)
         failures = state.failures - (before.failures if state.version == before.version else 0)
         if failures >= hopeless or (failures and state.attempt > before.attempt):
-            raise UserError(f"round {state.version + 1} keeps failing: {state.last_failure}")
+            error = UserError(f"round {state.version + 1} keeps failing: {state.last_failure}")
+            error.add_note(next(filter(None, (host.traceback() for host in hosts)), ""))
+            raise error
         if not (serving and all(hosting)):
             last = _read(out, config.rounds)[1]
             if not (last and last[-1].reviewed):

@@ -2,13 +2,14 @@
 
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 
 from fedkeel.config import Config
 from fedkeel.manifest import Manifest, Role
-from fedkeel.moments import Moments, Statistics, pool
+from fedkeel.moments import Moments, Statistics
+from fedkeel.objectives.base import Closing
 from fedkeel.tensors import DTYPES, Array, Arrays
 from fedkeel.updates import Update, Updates
 from fl_server.core.effects import Barrier, Commit, Job, Product, Serve, Start
@@ -17,12 +18,6 @@ from fl_server.core.records import Task
 
 class NotFinite(Exception):
     """Results that each passed the door overflowed together."""
-
-
-def capped(weights: Sequence[float], ratio: float) -> list[float]:
-    """No weight above `ratio` times the median, which a minority cannot raise."""
-    cap = ratio * statistics.median_low(weights)
-    return [min(weight, cap) for weight in weights]
 
 
 class Aggregation:
@@ -34,55 +29,77 @@ class Aggregation:
         manifest: Manifest,
         read: Callable[[str], Arrays],
         write: Callable[[Arrays], str],
-        first_weights: Arrays | None = None,
     ) -> None:
         self._config = config
         self._manifest = manifest
         self._read = read
         self._write = write
-        self._first_weights = first_weights or {}
+        # The first values of personal tensors, if there are any, lie among the constants.
+        self._fixed = {*manifest.names(Role.CONSTANT), *manifest.names(Role.PERSONAL)}
 
+    @np.errstate(over="ignore", invalid="ignore")  # What is not finite is caught at the end.
     def run(self, job: Job) -> Product:
-        norm = self._config.norm
+        config = self._config
         match job:
             case Start(upload):
-                model = dict(self._read(upload.digest) if upload else self._first_weights)
-                return self._version(model, self._config.rule.init(self._trained(model)))
+                model = dict(self._read(upload.digest))
+                trained = self._trained(model)
+                states = config.rule.init(trained), config.objective.init(trained)
+                return self._version(model, "", *states)
             case Barrier(base, moments):
-                moved = norm.advance(self._read(base.sent), self._pool(moments))
+                moved = config.norm.advance(self._read(base.sent), base.number, self._pool(moments))
                 return Product(statistics=self._write(self._typed(moved)))
             case Serve(base, moments):
-                served = norm.serve(self._read(base.weights), self._pool(moments))
-                return Product(statistics=self._write(self._typed(served)))
+                served = config.norm.serve(self._read(base.weights), self._pool(moments))
+                return Product(statistics=self._store(served))
             case Commit():
                 return self._commit(job)
 
     def _commit(self, job: Commit) -> Product:
-        config, base = self._config, job.base
+        norm, objective, base = self._config.norm, self._config.objective, job.base
         model = dict(self._read(base.weights))
-        updates = self._updates(job, self._trained(model))
-        pooled = self._pool(job.moments)
-        state = self._read(base.rule_state) if base.rule_state else {}
-        weights, state = config.rule.apply(self._trained(model), state, updates)
+        before = self._trained(model)
+        updates, pooled = self._updates(job, before), self._pool(job.moments)
+        rule_state, state = (
+            self._read(digest) if digest else {}
+            for digest in (base.rule_state, base.objective_state)
+        )
+        after, rule_state = self._config.rule.apply(
+            objective.broadcast(before, state), rule_state, objective.weigh(updates)
+        )
+        closing = Closing(self._manifest, base.number, before, after, updates, job.clients)
+        overlay, state = objective.advance(state, closing)
         changed = self._typed(
             {
-                **weights,
-                **config.norm.merge(model, self._manifest, updates),
-                **config.norm.advance(model, pooled),
+                **after,
+                **overlay,
+                **norm.merge(model, self._manifest, base.number, updates),
+                **norm.advance(model, base.number, pooled),
             }
         )
-        served = self._write(self._typed(config.norm.serve(model, pooled))) if job.serve else ""
-        return self._version(model | changed, state)._replace(statistics=served)
+        served = self._store(norm.serve(model, pooled)) if job.serve else ""
+        product = self._version(model | changed, base.constants, rule_state, state)
+        return product._replace(statistics=served)
 
-    def _version(self, model: dict[str, Array], state: Arrays) -> Product:
+    def _version(
+        self, model: dict[str, Array], constants: str, rule_state: Arrays, state: Arrays
+    ) -> Product:
+        if fixed := {name: model.pop(name) for name in self._fixed & model.keys()}:
+            constants = self._write({**(self._read(constants) if constants else {}), **fixed})
         trained = self._trained(model)
-        sent = self._config.rule.broadcast(trained, state)
+        sent = self._config.objective.broadcast(trained, state)
+        sent = self._config.rule.broadcast(sent, rule_state)
         digest = self._write(model)
         return Product(
             weights=digest,
             sent=digest if sent is trained else self._write(model | self._typed(sent)),
-            rule_state=self._write(state) if state else "",
+            rule_state=self._store(rule_state),
+            objective_state=self._store(state),
+            constants=constants,
         )
+
+    def _store(self, arrays: Arrays) -> str:
+        return self._write(self._typed(arrays)) if arrays else ""
 
     def _trained(self, model: Arrays) -> Arrays:
         return {name: model[name] for name in self._manifest.names(Role.TRAINED)}
@@ -92,15 +109,13 @@ class Aggregation:
         typed = {}
         for name, array in arrays.items():
             entry = self._manifest.entries.get(name)
-            with np.errstate(over="ignore"):
-                typed[name] = np.asarray(array, DTYPES[entry.spec.dtype if entry else "F32"])
+            typed[name] = np.asarray(array, DTYPES[entry.spec.dtype if entry else "F32"])
             if not np.isfinite(typed[name]).all():
                 raise NotFinite(f"{name!r} would not be finite")
         return typed
 
     def _updates(self, job: Commit, trained: Arrays) -> Updates:
         limits = self._config.limits
-        weights = capped([task.samples for task in job.updates], limits.weight_ratio)
         lengths = [task.norm for task in job.updates]
         longest = limits.update_ratio * statistics.median_high(lengths)
         if max(lengths) > longest:
@@ -108,26 +123,24 @@ class Aggregation:
             own = math.sqrt(sum(np.square(w, dtype=float).sum() for w in trained.values()))
             longest = max(longest, own)
         longest = min(longest, limits.update_norm or math.inf)
-        return Updates(
-            [
-                Update(
-                    self._read(task.digest),
-                    weight,
-                    staleness=job.base.number - task.version,
-                    shrink=longest / task.norm if task.norm > longest else 1.0,
-                )
-                for task, weight in zip(job.updates, weights, strict=True)
-            ]
-        )
+        updates = [
+            Update(
+                self._read(task.digest),
+                task.samples,
+                staleness=job.base.number - task.version,
+                shrink=longest / task.norm if task.norm > longest else 1.0,
+            )
+            for task in job.updates
+        ]
+        return Updates(updates, self._config.averaging)
 
     def _pool(self, tasks: list[Task]) -> dict[str, Moments]:
         """Pooled moments, with each client's sample standing for all its data, up to the cap."""
         blobs = [self._read(task.digest) for task in tasks]
         scales = [t.samples / Statistics.samples_in(b) for t, b in zip(tasks, blobs, strict=True)]
         pooled = {}
-        for layer in self._manifest.layers if tasks else ():
-            parts = [Statistics.layer_in(blob, layer) for blob in blobs]
-            counts = [part.count * scale for part, scale in zip(parts, scales, strict=True)]
-            counts = capped(counts, self._config.limits.weight_ratio)
-            pooled[layer] = pool(p.scaled(n / p.count) for p, n in zip(parts, counts, strict=True))
+        for layer in self._manifest.layers:
+            found = zip((Statistics.layer_in(blob, layer) for blob in blobs), scales, strict=True)
+            if parts := [part.scaled(scale) for part, scale in found if part]:
+                pooled[layer] = self._config.norm.pool(parts, self._config.averaging)
         return pooled

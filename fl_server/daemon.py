@@ -48,9 +48,11 @@ class Options:
 
 async def serve(config: Config, options: Options) -> None:
     """Run until the run is over or a signal comes. Every check precedes the first write."""
-    if config.model.classes is None:
+    if config.model.built_in and config.model.classes is None:
         raise UserError('the class list is missing; add classes = ["cat", "dog"] under [model]')
-    first_weights = read_first_weights(config)
+    if config.model.label and config.model.features is None:
+        raise UserError('the columns are not listed; add features = ["age", "dose"] under [model]')
+    read_first_weights(config)
     authority = None if options.credentials else Authority.open(options.state)
     credentials = authority.server_credentials() if authority else options.credentials
     if not (credentials or options.listen.is_loopback or options.insecure):
@@ -73,10 +75,10 @@ async def serve(config: Config, options: Options) -> None:
             metrics.registry.serve(options.metrics)
 
         with Ledger.writing(options.state, stored_settings(config), bool(credentials)) as ledger:
-            driver = Driver(config, options.state, ledger, Reports(metrics), first_weights)
+            driver = Driver(config, options.state, ledger, Reports(metrics))
             register = Register(options.state) if credentials else None
             gate = Gate(ledger.federation(), driver, metrics, register)
-            service = Service(gate, driver, metrics, first_weights)
+            service = Service(gate, driver, metrics)
             add_FederationServiceServicer_to_server(service, server)
             if authority:
                 add_IdentityServiceServicer_to_server(Enrolment(authority, gate), server)

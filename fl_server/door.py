@@ -1,6 +1,8 @@
 """Checks on all that clients send. What fails one never reaches a round."""
 
 import math
+import re
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -8,13 +10,14 @@ from fedkeel.config import Config
 from fedkeel.errors import invalid
 from fedkeel.manifest import DELTA, Entry, Manifest, Role, layout_of
 from fedkeel.moments import Statistics
-from fedkeel.tasks import MAX_NAME, Score, is_client_name
+from fedkeel.tasks import ACCURACY, MAX_METRICS, MAX_NAME, METRIC_NAME, Score, is_client_name
 from fedkeel.tensors import DTYPES, Array, Arrays, Layout
 
 MAX_SAMPLES = 10**9
 MAX_MODEL_BYTES = 16 << 30
 MAX_TENSORS = 10_000
 MAX_COUNT = 10**15
+MAX_EXCHANGED, MAX_KEY = 65_536, 300
 # Far above what training gives, and low enough that sums and squares stay finite in float32.
 MAX_CHANGE = 1e6
 MAX_VALUE = 1e15
@@ -40,12 +43,15 @@ def check_manifest(manifest: Manifest, config: Config) -> None:
         raise invalid("the model has no trained tensor")
     if layout_of(manifest.entries).size > MAX_MODEL_BYTES or len(manifest.entries) > MAX_TENSORS:
         raise invalid(f"a model is at most {MAX_MODEL_BYTES >> 30} GiB, in {MAX_TENSORS} tensors")
-    for name, (spec, role, _) in manifest.entries.items():
-        if not name.isprintable() or name == "__metadata__":
+    for name in (*manifest.entries, *manifest.aliases):
+        if not name.isprintable() or "/" in name or name == "__metadata__":
             raise invalid(f"{name!r:.200} cannot name a tensor")
+    if strays := {*manifest.aliases.values()} - manifest.entries.keys():
+        raise invalid(f"{min(strays)!r:.200} has another name, but is not in the model")
+    for name, (spec, role, _) in manifest.entries.items():
         if role is not Role.CONSTANT and DTYPES[spec.dtype].kind != "f":
             raise invalid(f"{name!r:.200} is {role}, so it must hold floating-point numbers")
-    if bool(manifest.layers) != config.norm.measures:
+    if not all(map(config.norm.layer_statistics, manifest.layers)):
         raise invalid(f"the measured layers do not fit the norm {config.method.norm}")
     for layer, channels in manifest.layers.items():
         for name in config.norm.layer_statistics(layer):
@@ -74,7 +80,7 @@ def _check_range(name: str, values: Array, low: float, high: float) -> None:
             raise invalid(f"{name} holds {worst:g}, which is outside {low:g} to {high:g}")
 
 
-def check_tensors(arrays: Arrays, entries: dict[str, Entry]) -> float:
+def check_update(arrays: Arrays, entries: dict[str, Entry], config: Config) -> float:
     """Returns the length of the change that an update makes to the trained tensors."""
     squares = 0.0
     for name, entry in entries.items():
@@ -86,14 +92,24 @@ def check_tensors(arrays: Arrays, entries: dict[str, Entry]) -> float:
             _check_range(repr(name), values, 0, MAX_VARIANCE)
         else:
             _check_range(repr(name), values, -MAX_VALUE, MAX_VALUE)
+    if why := config.norm.objection(arrays) or config.objective.objection(arrays):
+        raise invalid(why)
     return math.sqrt(squares)
+
+
+def check_exchange(key: str, values: Sequence[float]) -> Array:
+    if len(key) > MAX_KEY or len(values) > MAX_EXCHANGED:
+        raise invalid(f"an exchange takes {MAX_EXCHANGED} values, under a key of {MAX_KEY}")
+    array = np.array(values, np.float64)
+    _check_range(repr(key), array, -MAX_VALUE, MAX_VALUE)
+    return array
 
 
 def check_statistics(statistics: Statistics, manifest: Manifest, held: int) -> None:
     if not 1 <= statistics.samples <= held:
         raise invalid(f"{statistics.samples} samples were measured, of {held} held")
-    if strays := statistics.layers.keys() ^ manifest.layers.keys():
-        raise invalid(f"layer {min(strays)!r:.200} is missing or not expected")
+    if strays := statistics.layers.keys() - manifest.layers.keys():
+        raise invalid(f"layer {min(strays)!r:.200} is not expected")
     for name, layer in statistics.layers.items():
         channels = manifest.layers[name]
         if any(v.shape != (channels,) for v in (layer.mean, layer.centred_squares, layer.share)):
@@ -106,6 +122,12 @@ def check_statistics(statistics: Statistics, manifest: Manifest, held: int) -> N
 
 
 def check_score(score: Score, held: int) -> None:
-    if not 1 <= score.samples <= held or score.correct > score.samples:
-        raise invalid(f"{score.correct} correct of {score.samples} scored, with {held} held")
+    correct = score.totals.get(ACCURACY, 0)
+    if not (1 <= score.samples <= held and 0 <= correct <= score.samples):
+        raise invalid(f"{correct:g} correct of {score.samples} scored, with {held} held")
+    if len(score.totals) > MAX_METRICS:
+        raise invalid(f"a score has at most {MAX_METRICS} metrics")
+    for name, total in score.totals.items():
+        if not (re.fullmatch(METRIC_NAME, name) and abs(total) <= MAX_VALUE * score.samples):
+            raise invalid(f"the metric {name!r:.80} is {total}, or has no valid name")
     check_loss(score.loss)

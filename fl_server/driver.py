@@ -18,6 +18,7 @@ from fedkeel.tensors import Arrays
 from fl_server.aggregation import Aggregation, NotFinite
 from fl_server.core.effects import Effects, Job
 from fl_server.core.federation import Federation, inputs
+from fl_server.first_weights import read_first_weights
 from fl_server.ledger import BLOBS, Ledger
 from fl_server.reports import Reports
 from fl_server.spool import Spool
@@ -44,7 +45,6 @@ class Driver:
         folder: Path,
         ledger: Ledger,
         reports: Reports,
-        first_weights: Arrays | None,
     ) -> None:
         self.core = Federation(config, ledger.snapshot(), time.monotonic())
         self.blobs = Blobs(folder / BLOBS)
@@ -52,10 +52,14 @@ class Driver:
         self.finished = asyncio.Event()  # The run is over, and its clients know or are gone.
         self.blobs.drop_staged()
         if self.core.book.versions:  # Damage is better found now than in the middle of a round.
-            self.blobs.open(self.core.book.current.weights)
+            for digest in self.core.book.current.essential - {""}:
+                self.blobs.open(digest)
+        elif stock := read_first_weights(config):
+            staged = self.blobs.stage(stock)
+            self.blobs.publish([staged])
+            self.core.start_from(staged.digest)
         self._ledger = ledger
         self._reports = reports
-        self._first_weights = first_weights
         self._steps: list[_Step] = []
         self._stirred = asyncio.Event()
         self._wakers: dict[str, asyncio.Event] = defaultdict(asyncio.Event)
@@ -169,7 +173,7 @@ class Driver:
 
         manifest = self.core.book.manifest
         assert manifest
-        work = Aggregation(self.core.config, manifest, self.blobs.open, write, self._first_weights)
+        work = Aggregation(self.core.config, manifest, self.blobs.open, write)
         try:
             product = await asyncio.to_thread(work.run, job)
         except (OSError, MemoryError):
@@ -179,8 +183,6 @@ class Driver:
             if digest and all(digest != task.digest for task in inputs(job)):
                 await self.lose(digest)
                 digest = None
-            elif not inputs(job):
-                raise
             elif not isinstance(error, DamagedBlob | NotFinite):
                 # Stored results would cause the same error after a restart, so they must go.
                 log.exception("aggregation failed")

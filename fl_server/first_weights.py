@@ -7,14 +7,12 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from fedkeel.config import Config
-from fedkeel.errors import Reason, Refusal, UserError
-from fedkeel.manifest import Manifest, layout_of
+from fedkeel.errors import UserError
 from fedkeel.tensors import Array, Layout
-from fl_server import door
 
 
 def read_first_weights(config: Config) -> dict[str, Array] | None:
-    """The shared tensors of version 0, if a file gives them."""
+    """The tensors of the file, if one is named. A client fits them to the method."""
     path = config.model.weights
     if path is None:
         return None
@@ -31,13 +29,4 @@ def read_first_weights(config: Config) -> dict[str, Array] | None:
     for name, array in arrays.items():
         if not np.isfinite(array).all():
             raise UserError(f"model.weights: {name!r} in {path} is not finite; use another file")
-    return config.norm.from_stock(arrays)
-
-
-def check_fit(weights: dict[str, Array], manifest: Manifest) -> None:
-    if difference := Layout.of(weights).difference(layout_of(manifest.shared())):
-        raise Refusal(
-            Reason.MODEL_MISMATCH,
-            f"the server's model.weights does not fit this model, where {difference}",
-        )
-    door.check_tensors(weights, manifest.shared())
+    return arrays

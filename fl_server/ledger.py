@@ -13,6 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 from fedkeel import wire
 from fedkeel.disk import check_format, sync_folder
 from fedkeel.errors import UserError
+from fedkeel.manifest import Manifest
 from fedkeel.v1 import tensor_pb2
 from fl_server.core.effects import Effects
 from fl_server.core.records import Client, Run, Snapshot, Task, Version
@@ -138,11 +139,13 @@ class Ledger:
         query = "SELECT record FROM versions WHERE key >= ? ORDER BY key"
         return self._records(Version, query, first)
 
-    def snapshot(self) -> Snapshot:
+    def manifest(self) -> Manifest | None:
         stored = self._meta("manifest")
-        manifest = wire.read_manifest(tensor_pb2.Manifest.FromString(stored)) if stored else None
+        return wire.read_manifest(tensor_pb2.Manifest.FromString(stored)) if stored else None
+
+    def snapshot(self) -> Snapshot:
         tasks = list(self._records(Task, "SELECT record FROM tasks"))
-        return Snapshot(self.run(), manifest, self.clients(), tasks, self._versions(0))
+        return Snapshot(self.run(), self.manifest(), self.clients(), tasks, self._versions(0))
 
     def save(self, effects: Effects) -> None:
         """Store all of the changes or none. They are on the disk when this returns."""

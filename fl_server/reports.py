@@ -56,8 +56,9 @@ class Reports:
         self._show_score(version)
 
     def _show_score(self, version: Version) -> None:
-        if version.accuracy is not None and version.test_loss is not None:
+        if version.accuracy is not None:
             self._metrics.accuracy.set(version.accuracy)
+        if version.test_loss is not None:
             self._metrics.test_loss.set(version.test_loss)
 
     def _note(self, note: notes.Note, rounds: int) -> None:
@@ -94,14 +95,15 @@ class Reports:
             case notes.Reviewed(version, seconds):
                 self._show_score(version)
                 metrics.phase_seconds.labels(Phase.EVALUATION).observe(seconds)
-                if version.accuracy is None:
+                if version.test_loss is None:
                     log.info("not evaluated", round=version.number, why="no client gave a score")
                 else:
                     log.info(
                         "evaluated",
                         round=version.number,
-                        accuracy=round(version.accuracy, 4),
                         samples=version.test_samples,
+                        loss=round(version.test_loss, 4),
+                        metrics={name: round(mean, 4) for name, mean in version.metrics.items()},
                     )
             case notes.Rested(client, seconds):
                 log.warning("client rested", client=client, seconds=seconds)

@@ -5,12 +5,22 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from fedkeel.catalogue import KINDS
 from fedkeel.config import Config
+from fedkeel.config_file import validate
 from fedkeel.errors import UserError
 from fl_server.ledger import BLOBS, LEDGER, Ledger
 
 # These change neither what a stored model means nor what a client must know.
-_FREE = ("rounds", "evaluation.", "limits.", "round.", "simulation.data", "simulation.processes")
+_FREE = (
+    "rounds",
+    "evaluation.",
+    "limits.",
+    "round.",
+    "simulation.data",
+    "simulation.app",
+    "simulation.processes",
+)
 _NEVER_FREE = ("round.deterministic", "round.barrier")
 # In deterministic mode these decide the weights too.
 _DECISIVE = ("round.clients", "limits.")
@@ -20,7 +30,11 @@ def stored_settings(config: Config) -> dict[str, Any]:
     """The settings as the ledger keeps them: every default filled in, and no paths."""
     settings = config.model_dump(mode="json")
     settings["training"] |= {"lr": config.lr, "epochs": config.training.epochs or 1}
-    settings["simulation"]["data"] = None
+    settings["simulation"] |= {"data": None, "app": None}
+    settings["model"] |= dict(zip(("mean", "std"), config.model.scaling, strict=True))
+    settings["method"] = {kind: settings["method"][kind] for kind in KINDS} | {
+        name: method.model_dump(mode="json") for name, method in config.chosen.items()
+    }
     if config.model.weights:
         with open(config.model.weights, "rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
@@ -30,7 +44,7 @@ def stored_settings(config: Config) -> dict[str, Any]:
 
 def _flat(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in tree.items():
-        if isinstance(value, dict):
+        if isinstance(value, dict) and key != "settings":  # An app's keys may come and go.
             yield from _flat(value, f"{prefix}{key}.")
         else:
             yield prefix + key, value
@@ -57,10 +71,13 @@ def check_resume(folder: Path, config: Config) -> None:
             return
         run, joined = ledger.run(), bool(ledger.clients())
         # Through Config, so that a key added since the ledger was made has its default.
-        before = dict(_flat(Config.model_validate(ledger.settings()).model_dump(mode="json")))
+        before = dict(_flat(validate(ledger.settings(), str(folder)).model_dump(mode="json")))
     fixed = _NEVER_FREE + (_DECISIVE if config.round.deterministic and run.started else ())
-    for key, value in _flat(stored_settings(config)):
+    # The method first, since the default of another key may follow from it.
+    now = sorted(_flat(stored_settings(config)), key=lambda item: not item[0].startswith("method."))
+    for key, value in now:
         free = key.startswith(_FREE) and not key.startswith(fixed)
+        free |= key == "model.weights" and run.version < 0
         if value != before[key] and not free:
             afresh = (
                 "use a new folder" if joined else f"delete its {LEDGER}, since nobody has joined"

@@ -13,14 +13,13 @@ from fedkeel.blobs import DamagedBlob
 from fedkeel.errors import Reason, Refusal, invalid
 from fedkeel.manifest import Manifest
 from fedkeel.tasks import Kind, Score
-from fedkeel.tensors import Array
 from fedkeel.v1 import federation_pb2 as pb
 from fedkeel.v1 import tensor_pb2
 from fedkeel.v1.federation_pb2_grpc import FederationServiceServicer
 from fl_server import door
+from fl_server.core.exchange import Average, Part
 from fl_server.core.federation import Caller, Claim, Federation
 from fl_server.driver import Driver
-from fl_server.first_weights import check_fit
 from fl_server.gate import Context, Gate
 from fl_server.metrics import Metrics
 from fl_server.uploads import Uploads, refusing, to_its_end
@@ -31,15 +30,18 @@ OFFER_S = 30
 MAX_REASON = 300
 
 
+async def _until(news: asyncio.Event) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(transport.POLL_S):
+            await news.wait()
+
+
 class Service(FederationServiceServicer):
-    def __init__(
-        self, gate: Gate, driver: Driver, metrics: Metrics, first_weights: dict[str, Array] | None
-    ) -> None:
+    def __init__(self, gate: Gate, driver: Driver, metrics: Metrics) -> None:
         self._gate = gate
         self._driver = driver
         self._config = driver.core.config
         self._metrics = metrics
-        self._first_weights = first_weights
         self._uploads = Uploads(driver, metrics)
         self._open_blob = lru_cache(8)(driver.blobs.open)  # Each is hashed once, not per client.
 
@@ -64,7 +66,7 @@ class Service(FederationServiceServicer):
             counts = request.samples, request.test_samples
             door.check_join(caller.client, *counts)
             try:
-                manifest = await self._checked_manifest(request.manifest)
+                manifest = self._checked_manifest(request.manifest)
                 stored = request.stored_tasks[:2]
                 await self._driver.step(lambda core: core.join(caller, manifest, *counts, stored))
             except Refusal as refusal:
@@ -72,16 +74,15 @@ class Service(FederationServiceServicer):
                 raise
         return pb.JoinResponse()
 
-    async def _checked_manifest(self, message: tensor_pb2.Manifest) -> Manifest:
+    def _checked_manifest(self, message: tensor_pb2.Manifest) -> Manifest:
         book = self._driver.core.book
         settled = book.manifest if book.run.version >= 0 else None
         most = len(settled.entries) if settled else door.MAX_TENSORS
         door.check_count("tensors", max(len(message.entries), len(message.layers)), most)
+        door.check_count("aliases", len(message.aliases), door.MAX_TENSORS)
         manifest = wire.read_manifest(message)
         if not settled and manifest != book.manifest:
             door.check_manifest(manifest, self._config)
-            if self._first_weights is not None:
-                await asyncio.to_thread(check_fit, self._first_weights, manifest)
         return manifest
 
     async def Poll(self, request: pb.PollRequest, context: Context) -> pb.PollResponse:
@@ -92,9 +93,7 @@ class Service(FederationServiceServicer):
                 lambda c: (c.poll(caller), driver.waker(caller.client))
             )
             if not (orders.task or orders.over or orders.undecided_task != request.undecided_task):
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(transport.POLL_S):
-                        await news.wait()
+                await _until(news)
                 orders = await driver.step(lambda core: core.orders(caller))
         return wire.orders_message(orders)
 
@@ -166,12 +165,31 @@ class Service(FederationServiceServicer):
             caller = gate.caller(first.offer.caller, peer)
             await self._uploads.receive(caller, first.offer, chunks(), context.write)
 
+    async def Exchange(self, request: pb.ExchangeRequest, context: Context) -> pb.ExchangeResponse:
+        driver = self._driver
+        async with self._gate.calling(context, request.caller) as caller:
+            async with refusing(driver, caller, Claim(request.task, Kind.TRAINING, "")):
+                values = door.check_exchange(request.key, request.values)
+            part = Part(request.step, request.key, values)
+
+            def give(core: Federation) -> tuple[Average | None, asyncio.Event]:
+                return core.exchange(caller, request.task, part), driver.waker(caller.client)
+
+            average, news = await driver.step(give)
+            if average is None:
+                await _until(news)
+                average, _ = await driver.step(give)
+        if average is None:
+            return pb.ExchangeResponse()
+        return pb.ExchangeResponse(members=average.members, values=average.values.tolist())
+
     async def SubmitEvaluation(
         self, request: pb.SubmitEvaluationRequest, context: Context
     ) -> pb.SubmitEvaluationResponse:
         driver = self._driver
         async with self._gate.calling(context, request.caller) as caller:
-            score = Score(request.samples, request.correct, request.loss)
+            door.check_count("metrics", len(request.totals), 0)
+            score = Score(request.samples, request.loss, dict(sorted(request.totals.items())))
             claim = Claim(request.task, Kind.EVALUATION, repr(tuple(score)))
             if task := await driver.step(lambda core: core.admit(caller, claim)):
                 async with refusing(driver, caller, claim):

@@ -16,6 +16,7 @@ from fedkeel.v1 import federation_pb2 as pb
 from fedkeel.v1 import tensor_pb2
 from fl_server import door
 from fl_server.core.federation import Caller, Claim
+from fl_server.core.records import Task
 from fl_server.driver import Driver
 from fl_server.metrics import Metrics
 
@@ -70,7 +71,7 @@ class Uploads:
             # Asked again, because the call that this one replaced may have completed the task.
             task = await driver.step(lambda core: core.admit(caller, claim))
             if task:
-                entries = self._entries(task.kind)
+                entries = self._entries(task)
                 layout = self._check_offer(offer, entries)
                 path, offset = await _in_thread(driver.spool.begin, task.id, digest, layout)
                 await answer(pb.SubmitUpdateResponse(offset=offset))
@@ -86,7 +87,7 @@ class Uploads:
                 if offset < layout.size:
                     return  # Broken off. What came stays for the next call.
                 blob = await _in_thread(driver.spool.finish, path, digest)
-                norm = await _in_thread(door.check_tensors, blob, entries)
+                norm = await _in_thread(door.check_update, blob, entries, driver.core.config)
                 await to_its_end(
                     self._accept(caller, claim, Staged(path, digest), offer.loss, norm)
                 )
@@ -100,12 +101,12 @@ class Uploads:
             lambda c: c.receive(caller, claim, file.digest, loss, norm), [staged]
         )
 
-    def _entries(self, kind: Kind) -> dict[str, Entry]:
+    def _entries(self, task: Task) -> dict[str, Entry]:
         core = self._driver.core
         assert core.book.manifest
-        if kind is Kind.INITIAL:
-            return core.book.manifest.shared()
-        return core.book.manifest.update(core.config.channels)
+        if task.kind is Kind.INITIAL:
+            return core.book.manifest.first(from_file=bool(task.bundles))
+        return core.config.update_entries(core.book.manifest, task.version)
 
     def _check_offer(self, offer: pb.Offer, entries: dict[str, Entry]) -> Layout:
         if not re.fullmatch("[0-9a-f]{64}", offer.bundle.digest):

@@ -32,8 +32,8 @@ class Bench:
 
     def commit(self, updates, moments=(), state=""):
         digest = self.write(self.model)
-        base = Version(5, digest, digest, state)
-        self.product = self.run(Commit(base, updates, list(moments), serve=bool(moments)))
+        base = Version(5, digest, digest, rule_state=state)
+        self.product = self.run(Commit(base, updates, list(moments), bool(moments), len(updates)))
         return self.read(self.product.weights)
 
 

@@ -117,13 +117,14 @@ def test_a_client_refuses_what_does_not_fit_the_federation(daemons, tmp_path_fac
     with unchanged(daemons.folder):
         clients = [
             daemons.client(address, name, device_data([held]))
-            for name, held in (("a", "coat"), ("b", "bag"), ("old", "bag"))
+            for name, held in (("a", "coat"), ("old", "bag"))
         ]
-        unknown, mismatch, foreign = (client.error() for client in clients)
+        unknown, foreign = (client.error() for client in clients)
+    mismatch = daemons.client(address, "b", device_data(["bag"])).error()
     assert (
         "coat is not among the federation's classes (coats, bag); rename it to 'coats'" in unknown
     )
-    assert "'0.weight' is F32 [16, 3, 3, 3], not F32 [8, 3, 3, 3]" in mismatch
+    assert "'0.weight' is [8, 3, 3, 3], not [16, 3, 3, 3]" in mismatch
     assert "from another federation" in foreign
 
 

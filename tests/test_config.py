@@ -83,6 +83,14 @@ def test_paths_start_from_where_they_were_written(read, tmp_path):
         (MODEL, ["method.norm=hbm"], "did you mean 'hbn'?"),
         (MODEL, ["model.classes=Cat,cat"], "'Cat' and 'cat' are the same class"),
         (MODEL, ["model.image_size=64"], "takes only image_size = 32"),
+        (MODEL, ["method.hbn.share=most"], "it should be 'learnable', 'fixed'"),
+        (MODEL, ["method.norm=fedtan", "round.in_flight=5"], "fedtan needs a cohort that starts"),
+        (MODEL, ["method.objective=feduv", "training.batch_size=1"], "batch_size = 2 or more"),
+        (MODEL, ["model.name=anfr", "method.norm=gn"], 'use method.norm = "bn"'),
+        (MODEL, ["model.name=mlp"], 'add label = "COLUMN"'),
+        (MODEL, ["model.label=y", "model.features=a"], 'use name = "mlp"'),
+        (MODEL, ["model.mean=0.5"], "one value for each of red, green and blue"),
+        (MODEL + "[model.settings.deep]\na = 1", [], "model.settings.deep must be a number"),
         (MODEL, ["round.quorum=11"], "quorum (11) is more than clients (10)"),
         (MODEL, ["training.epochs=2", "training.steps=5"], "remove one"),
         (MODEL, ["round.deterministic=true", "round.in_flight=5"], "remove in_flight"),
@@ -110,5 +118,10 @@ def test_the_experiments_load(path):
 
 
 def test_every_key_is_documented():
-    page = (ROOT / "docs" / "configuration.md").read_text()
-    assert [key for key in _KEYS if f"`{key}`" not in page] == []
+    page = "".join((ROOT / "docs" / f"{n}.md").read_text() for n in ("configuration", "methods"))
+    assert [key for key in _KEYS if f"`{spelt(key)}`" not in page] == []
+
+
+def spelt(key):
+    """A method's own settings stand in its row."""
+    return key.rpartition(".")[2] if key.startswith("method.") and key.count(".") == 2 else key

@@ -10,14 +10,16 @@ from safetensors.numpy import load_file
 from safetensors.torch import save_file
 
 from fedkeel import seeds
-from fedkeel.config import Config
+from fedkeel.config import Model
 from fedkeel.models.simple_cnn import simple_cnn
 from fedkeel.nn import calibrate, convert
-from fl_client import folders
-from fl_client.images import load
+from fl_client.data.decoding import decode
+from fl_client.data.folders import images_below
 from fl_client.outbox import Outbox
 from fl_lab.demo import CLASSES
 from tests.support.daemons import fedkeel, free_address, history, wait_until
+
+MODEL = Model(name="simple-cnn", classes=list(CLASSES))
 
 
 def exported(daemons):
@@ -32,7 +34,7 @@ def test_a_federation_of_one_equals_plain_local_training(daemons, device_data, t
     """The client is restarted between rounds, so its hybrid factors must come from its disk."""
     data = device_data(["trouser", "bag"], most=6)
     torch.manual_seed(0)
-    model = simple_cnn(10)
+    model = simple_cnn(MODEL)
     save_file(model.state_dict(), tmp_path / "first.safetensors")
     settings = {
         "model": {"weights": str(tmp_path / "first.safetensors")},
@@ -45,9 +47,9 @@ def test_a_federation_of_one_equals_plain_local_training(daemons, device_data, t
         daemons.client(server.address, "only", data).finish()
         server.finish()
 
-    pixels = load(folders.label(folders.scan(data).train, CLASSES), 32).pixels
-    defaults = Config.model_validate({"model": {"name": "simple-cnn"}}).model
-    x = (torch.from_numpy(pixels) / 255 - torch.tensor(defaults.mean)) / torch.tensor(defaults.std)
+    files = [file for name in ("trouser", "bag") for file in images_below(data / "train" / name)]
+    mean, std = map(torch.tensor, MODEL.scaling)
+    x = (torch.from_numpy(np.stack([decode(file, 32) for file in files])) / 255 - mean) / std
     x, y = x.permute(0, 3, 1, 2).contiguous(), torch.tensor([1] * 6 + [8] * 6)
     layers = [convert(model)[index] for index in (1, 5, 9)] if norm == "hbn" else []
     for version in range(2):

@@ -8,25 +8,34 @@ import pytest
 import torch
 from PIL import Image
 
+from fedkeel import App
 from fedkeel.config import Simulation
 from fedkeel.errors import UserError
-from fl_client import folders
-from fl_client.batches import Batches
-from fl_client.images import Images, decode, load
+from fl_client import data
+from fl_client.data.decoding import Pictures, decode
+from fl_client.data.images import Images
+from fl_client.data.shelf import Shelf
 from fl_lab.demo import CLASSES
-from fl_lab.partitions import partition
+from fl_lab.partitions import hold_out, in_proportion, partition
 from tests.support import toy
 
 LABELS = np.repeat(np.arange(10), 100)
 
 
-def read(folder, classes=CLASSES):
-    return load(folders.label(folders.scan(folder).train, classes), 32)
+def read(folder, classes=CLASSES, megabytes=100):
+    config = toy.config(model={"name": "simple-cnn", "classes": list(classes)})
+    return data.read(folder, config, App(), Pictures(32, megabytes)).train.checked()
+
+
+def inputs(images):
+    return next(images.batches(np.arange(len(images)), len(images), None)).inputs
 
 
 def test_two_of_ten_classes_get_the_federations_labels(device_data):
     folder = device_data(train=["trouser", "bag"], most=2)
-    assert read(folder).labels.tolist() == read(folder / "train").labels.tolist() == [1, 1, 8, 8]
+    assert (
+        read(folder).labels().tolist() == read(folder / "train").labels().tolist() == [1, 1, 8, 8]
+    )
 
 
 def test_a_folder_as_people_keep_it_reads_like_a_clean_one(device_data):
@@ -41,14 +50,14 @@ def test_a_folder_as_people_keep_it_reads_like_a_clean_one(device_data):
         shutil.copytree(train / "bag", hidden)
     (train / "empty").mkdir()
     found, expected = read(kept, ["côat", "bag"]), read(clean, ["coat", "bag"])
-    np.testing.assert_array_equal(found.pixels, expected.pixels)
-    np.testing.assert_array_equal(found.labels, expected.labels)
+    np.testing.assert_array_equal(inputs(found), inputs(expected))
+    np.testing.assert_array_equal(found.labels(), expected.labels())
 
 
 def test_a_class_may_be_called_train(device_data):
     folder = device_data(train=["coat", "bag"], most=1) / "train"
     (folder / "coat").rename(folder / "train")
-    assert read(folder, ["bag", "train"]).labels.tolist() == [0, 1]
+    assert read(folder, ["bag", "train"]).labels().tolist() == [0, 1]
 
 
 def test_an_unknown_or_doubled_class_is_named(device_data):
@@ -78,6 +87,71 @@ def test_one_unreadable_image_is_skipped_and_many_are_an_error(device_data):
     (folder / "train/coat/002.png").write_bytes(b"")
     with pytest.raises(UserError, match=r"2 of 5 images cannot be read, such as .*001\.png"):
         read(folder)
+
+
+@pytest.mark.parametrize("form", ["bmp", "TIFF", "webp", "ppm", "RGBA", "P", "CMYK"])
+def test_the_same_pixels_are_read_from_any_lossless_form(tmp_path, form):
+    colours = np.random.default_rng(0).integers(256, size=(200, 3), dtype=np.uint8)
+    places = np.random.default_rng(1).integers(200, size=(40, 24), dtype=np.uint8)
+    image = Image.fromarray(colours[places])
+    image.save(tmp_path / "plain.png")
+    path = tmp_path / {"RGBA": "x.png", "P": "x.gif", "CMYK": "x.tif"}.get(form, f"x.{form}")
+    if form == "P":
+        image = Image.fromarray(places)
+        image.putpalette(colours.tobytes())
+    (image.convert(form) if form in ("RGBA", "CMYK") else image).save(path, lossless=True)
+    np.testing.assert_array_equal(decode(str(path), 32), decode(str(tmp_path / "plain.png"), 32))
+
+
+@pytest.mark.parametrize("side", [9_000, 30_000])
+def test_an_absurdly_large_image_is_refused_by_its_header(tmp_path, side):
+    (tmp_path / "huge.pgm").write_bytes(f"P5 {side} {side} 255\n".encode())
+    with pytest.raises(ValueError, match="over the limit of 80 megapixels"):
+        decode(str(tmp_path / "huge.pgm"), 32)
+
+
+def test_a_cut_off_jpeg_is_named_and_sizes_may_be_mixed(device_data, capsys):
+    folder = device_data(train=["coat"], most=3)
+    noise = np.random.default_rng(0).integers(256, size=(300, 50, 3), dtype=np.uint8)
+    Image.fromarray(noise).save(folder / "train/coat/tall.JPG")
+    (folder / "train/coat/cut.jpg").write_bytes(
+        (folder / "train/coat/tall.JPG").read_bytes()[:2000]
+    )
+    assert inputs(read(folder)).shape == (4, 3, 32, 32)
+    assert "cut.jpg" in "".join(capsys.readouterr())
+
+
+def test_data_past_the_memory_budget_streams_and_gives_the_same_batches(images):
+    held, streamed = read(images), read(images, megabytes=0)
+    assert (len(held.pictures._pixels), len(streamed.pictures._pixels)) == (200, 0)
+    assert torch.equal(inputs(held), inputs(streamed))
+
+
+def test_a_shelf_follows_its_folder_and_outlasts_a_mistake_in_it(device_data, images):
+    folder, pictures = device_data(train=["coat"], most=2), Pictures(32)
+    config = toy.config(model={"name": "simple-cnn", "classes": list(CLASSES)})
+    shelf = Shelf(lambda: data.read(folder, config, App(), pictures), pictures, folder)
+    assert not shelf.refresh()
+    shutil.copytree(images / "train/bag", folder / "train/bgs")
+    assert (shelf.refresh(), len(shelf.train)) == (False, 2)
+    (folder / "train/bgs").rename(folder / "train/bag")
+    assert (shelf.refresh(), len(shelf.train)) == (True, 22)
+    (folder / "train/coat/000.png").unlink()
+    shutil.copy(images / "train/sandal/000.png", folder / "train/coat/001.png")
+    assert shelf.refresh()
+    assert torch.equal(inputs(shelf.train), inputs(read(folder)))
+
+
+def test_a_test_set_is_dealt_in_each_clients_proportions():
+    parts = in_proportion(LABELS, [np.array([0, 0, 0, 1]), np.array([0, 2]), LABELS[:0]], seed=1)
+    assert [np.bincount(LABELS[part]).tolist() for part in parts] == [[75, 100], [25, 0, 100], []]
+    assert len(set(np.concatenate(parts))) == 300
+
+
+def test_a_holdout_takes_its_fraction_of_each_class():
+    kept, held = hold_out(LABELS, 0.2, seed=1)
+    assert np.bincount(LABELS[held]).tolist() == [20] * 10
+    assert sorted([*kept, *held]) == list(range(1000))
 
 
 def deal(seed=1, **settings):
@@ -110,9 +184,9 @@ def test_a_lower_concentration_gives_more_skew():
 def batches(count, **training):
     pixels = np.random.default_rng(0).integers(1, 256, size=(count, 32, 32, 3), dtype=np.uint8)
     config = toy.config(training=training)
-    made = Batches(config, torch.device("cpu"))
-    found = list(made.training(Images(pixels, np.arange(count)), np.random.default_rng(0)))
-    mean, std = (torch.tensor(v).view(3, 1, 1) for v in (config.model.mean, config.model.std))
+    images = Images(pixels, np.arange(count), config, Pictures(32))
+    found = list(images.training(config.training, np.random.default_rng(0)))
+    mean, std = (torch.tensor(v).view(3, 1, 1) for v in config.model.scaling)
     return pixels, [((255 * (x * std + mean)).round().byte(), y.tolist()) for x, y in found]
 
 

@@ -139,7 +139,7 @@ BAD_STATISTICS = [
     (toy.statistics(count=0), "count of 0"),
     (toy.statistics(count=2**62), "count of"),
     (toy.statistics(samples=11), "11 samples were measured, of 10 held"),
-    (replace(GOOD, layers={}), "'n' is missing"),
+    (replace(GOOD, layers={"m": GOOD.layers["n"]}), "'m' is not expected"),
     (replace(GOOD, layers={"n": replace(GOOD.layers["n"], mean=np.zeros(2))}), "1 values"),
 ]
 

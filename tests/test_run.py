@@ -110,8 +110,8 @@ def test_digests_owe_nothing_to_processes_evaluation_or_interruptions(
     assert contents(calm) == before
     table = fedkeel("history", calm).stdout.splitlines()
     assert table[6].split()[:2] == ["6", "3"]
-    assert "clients took part" in table[-2]
-    assert table[-1].startswith("18 of 18 draws")
+    assert "clients took part" in table[-3]
+    assert table[-2].startswith("18 of 18 draws")
 
 
 def has_ended(process):

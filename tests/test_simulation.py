@@ -82,7 +82,7 @@ def pool_late_moments(patch):
 
 
 def let_anything_in(patch):
-    patch(door, "check_tensors", lambda arrays, entries: 0.0)
+    patch(door, "check_update", lambda arrays, entries, config: 0.0)
     patch(Aggregation, "_typed", lambda self, arrays: dict(arrays))
 
 

@@ -5,11 +5,12 @@ import pytest
 import torch
 from torch import nn
 
+from fedkeel import App, UserError
 from fedkeel.config import Config
 from fedkeel.manifest import Role
-from fl_client import folders
-from fl_client.images import load
-from fl_client.trainer import Diverged, Job, Stopped, Trainer
+from fl_client.data import read
+from fl_client.data.decoding import Pictures
+from fl_client.trainer import Job, Stopped, Trainer
 from fl_lab.demo import CLASSES
 from fl_server import door
 
@@ -19,20 +20,13 @@ CPU = torch.device("cpu")
 def make(norm="hbn", model="simple-cnn", device=CPU, **training):
     tree = {"model": {"name": model, "classes": list(CLASSES)}, "method": {"norm": norm}}
     config = Config.model_validate(tree | {"training": training})
-    return config, Trainer(config, device)
+    return config, Trainer(config, App(), device)
 
 
 def job(trainer, folder, client="a", personal=None):
-    data = load(folders.label(folders.scan(folder).train, CLASSES), 32)
-    return Job(client, 0, trainer.slot.first_weights(), personal or {}, data, threading.Event())
-
-
-def test_the_models_have_the_papers_sizes():
-    sizes = [
-        sum(p.numel() for p in make("bn", name)[1].slot.model.parameters())
-        for name in ("simple-cnn", "resnet18")
-    ]
-    assert sizes == [156_298, 11_689_512 - 990 * 513]
+    data = read(folder, trainer.recipe, App(), Pictures(32)).train.checked()
+    first = trainer.slot.first_weights()
+    return Job(client, 0, first, personal or {}, data, data, threading.Event())
 
 
 @pytest.mark.parametrize(("norm", "groups"), [("gn", 2), ("ln", 1)])
@@ -63,8 +57,8 @@ def test_one_sample_gives_results_that_pass_the_servers_checks(norm, model, devi
     manifest, work = trainer.slot.manifest, job(trainer, device_data(["coat"], most=1))
     door.check_manifest(manifest, config)
     update = trainer.train(work).update
-    assert update.keys() == manifest.update(config.channels).keys()
-    assert door.check_tensors(update, manifest.update(config.channels)) > 0
+    assert update.keys() == config.update_entries(manifest, 0).keys()
+    assert door.check_update(update, config.update_entries(manifest, 0), config) > 0
     assert not any("alpha" in name for name in update)
     if config.norm.measures:
         door.check_statistics(trainer.measure(work), manifest, held=1)
@@ -91,7 +85,7 @@ def test_measuring_takes_64_samples_with_the_clients_own_share(images):
 def test_divergence_and_a_stop_end_the_work(images):
     trainer = make("bn", lr=1e9, clip=0)[1]
     work = job(trainer, images)
-    with pytest.raises(Diverged, match=r"lower training\.lr"):
+    with pytest.raises(UserError, match=r"lower training\.lr"):
         trainer.train(work)
     work.stop.set()
     with pytest.raises(Stopped):

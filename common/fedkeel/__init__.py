@@ -1,11 +1,21 @@
-"""What both ends of a federation share. The public Python interface is `fedkeel.nn`."""
+"""Fedkeel's public names are these, `fedkeel.nn`, `fedkeel.methods` and `fl_client.run`."""
 
 import importlib
-from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from fedkeel.app import App, Setup
+from fedkeel.errors import UserError
+
+if TYPE_CHECKING:
+    from fedkeel.tables import read_table
+
+__all__ = ["App", "Setup", "UserError", "read_table"]
 
 
-def __getattr__(name: str) -> ModuleType:
-    # `fedkeel.nn` loads on first use, because the server runs without torch.
+def __getattr__(name: str) -> Any:
+    # These load on first use: the server runs without torch, and --help without numpy.
     if name == "nn":
         return importlib.import_module("fedkeel.nn")
+    if name == "read_table":
+        return importlib.import_module("fedkeel.tables").read_table
     raise AttributeError(f"module 'fedkeel' has no attribute {name!r}")

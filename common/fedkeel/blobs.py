@@ -1,10 +1,9 @@
 """Bundles on disk: safetensors files, each named by its SHA-256."""
 
 import hashlib
-import math
 import os
 import uuid
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +11,7 @@ import numpy as np
 
 from fedkeel.disk import make_folder, sync_folder
 from fedkeel.errors import UserError
-from fedkeel.tensors import DTYPES, Array, Arrays, Layout
+from fedkeel.tensors import DTYPES, Array, Arrays, Layout, Stored
 
 
 class DamagedBlob(UserError):
@@ -31,7 +30,7 @@ class Staged(NamedTuple):
     digest: str
 
 
-class Blob(Mapping[str, Array]):
+class Blob(Stored):
     """A bundle in a file, checked against its digest, and read one tensor at a time."""
 
     def __init__(self, path: Path, digest: str) -> None:
@@ -47,20 +46,10 @@ class Blob(Mapping[str, Array]):
         except FileNotFoundError:
             raise DamagedBlob(path) from None
 
-    def __getitem__(self, name: str) -> Array:
-        spec = self.layout.specs[name]
-        offset = self._start + self.layout.offsets[name]
-        values = np.fromfile(self.path, DTYPES[spec.dtype], math.prod(spec.shape), offset=offset)
-        return values.reshape(spec.shape)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.layout.specs
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.layout.specs)
-
-    def __len__(self) -> int:
-        return len(self.layout.specs)
+    def slice(self, name: str, start: int, stop: int) -> Array:
+        dtype = DTYPES[self.layout.specs[name].dtype]
+        offset = self._start + self.layout.offsets[name] + start * dtype.itemsize
+        return np.fromfile(self.path, dtype, stop - start, offset=offset)
 
     def read(self, offset: int, size: int) -> bytes:
         """Bytes of the data, counted from its start."""

@@ -26,6 +26,9 @@ Overrides = Annotated[
     typer.Option("--set", metavar="KEY=VALUE", help="Override a setting, as in training.lr=0.003."),
 ]
 Device = Annotated[str, typer.Option(metavar="auto|cpu|cuda:N", help="Where to compute.")]
+AppName = Annotated[
+    str | None, typer.Option("--app", metavar="MODULE:OBJECT", help="Your own model, data or loss.")
+]
 MetricsAddress = Annotated[
     str | None, typer.Option(metavar="HOST:PORT", help="Serve Prometheus metrics at /metrics.")
 ]
@@ -61,6 +64,7 @@ def reporting() -> Iterator[None]:
     try:
         yield
     except UserError as error:
+        print(*getattr(error, "__notes__", ()), sep="", end="", file=sys.stderr)
         sys.exit(f"error: {one_line(str(error))}")
     except BrokenPipeError:
         raise  # Typer ends quietly when a reader such as `head` has had enough.

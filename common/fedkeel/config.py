@@ -1,31 +1,35 @@
 """A federation's settings. docs/configuration.md describes each key."""
 
 import math
-import unicodedata
 from collections.abc import Iterable
-from functools import partial
-from typing import TYPE_CHECKING, Annotated, Self
+from contextlib import suppress
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
-from pydantic import AfterValidator, Field, create_model, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    ValidationInfo,
+    create_model,
+    field_validator,
+    model_validator,
+)
 
+from fedkeel.app import Setup
+from fedkeel.catalogue import BROKEN, KINDS
 from fedkeel.errors import nearest
-from fedkeel.manifest import DELTA, Channel
-from fedkeel.models import MODELS
-from fedkeel.norms import NORMS
+from fedkeel.manifest import DELTA, Entry, Manifest, Role
+from fedkeel.models import MODELS, Architecture
+from fedkeel.names import name_key
 from fedkeel.norms.base import Norm
-from fedkeel.objectives import OBJECTIVES
 from fedkeel.objectives.base import Objective
-from fedkeel.rules import RULES
 from fedkeel.rules.base import Rule
 from fedkeel.settings import Settings
+from fedkeel.updates import Averaging
 
+APP = "app"  # The name of a model that each device's app builds.
 MAX_CLIENTS = 10_000
 PARTITIONS = ("iid", "dirichlet", "shards", "folders")
-
-
-def class_key(name: str) -> str:
-    """Class names that differ only in case or Unicode form are the same class."""
-    return unicodedata.normalize("NFC", unicodedata.normalize("NFD", name.strip()).casefold())
 
 
 def _choose(choices: Iterable[str], given: str) -> str:
@@ -34,6 +38,8 @@ def _choose(choices: Iterable[str], given: str) -> str:
     for choice in choices:
         if choice.translate(squash) == given.lower().translate(squash):
             return choice
+    if given in BROKEN:
+        raise ValueError(f"{given!r} is installed, but {BROKEN[given]}")
     guess = nearest(given, choices)
     hint = f"did you mean {guess!r}? The choices are" if guess else "choose one of"
     raise ValueError(f"{given!r} is not known; {hint} {', '.join(choices)}")
@@ -48,39 +54,85 @@ Clients = Annotated[int, Field(ge=1, le=MAX_CLIENTS)]
 Positive = Annotated[float, Field(gt=0, le=10**9)]
 
 
+Scalar = bool | int | float | str
+
+_CIFAR_MEAN, _CIFAR_STD = [0.4914, 0.4822, 0.4465], [0.2023, 0.1994, 0.2010]
+
+
 class Model(Settings):
-    name: Annotated[str, _one_of(MODELS)]
+    name: Annotated[str, _one_of([*MODELS, APP])]
     classes: list[str] | None = Field(default=None, min_length=2, max_length=30_000)
     image_size: int = Field(default=32, ge=8, le=1024)
-    mean: list[float] = Field(default=[0.4914, 0.4822, 0.4465], min_length=3, max_length=3)
-    std: list[Positive] = Field(default=[0.2023, 0.1994, 0.2010], min_length=3, max_length=3)
+    stem: Annotated[str, _one_of(("imagenet", "small"))] = "imagenet"
+    label: str | None = Field(default=None, min_length=1)
+    features: list[str] | None = Field(default=None, min_length=1, max_length=30_000)
+    mean: list[float] | None = None
+    std: list[Positive] | None = None
     weights: str | None = None
+    settings: dict[str, Scalar | list[Scalar]] = Field(default_factory=dict)
 
-    @field_validator("classes")
+    @field_validator("classes", "features")
     @classmethod
-    def _distinct(cls, classes: list[str] | None) -> list[str] | None:
+    def _distinct(cls, names: list[str] | None, info: ValidationInfo) -> list[str] | None:
+        thing = "class" if info.field_name == "classes" else "column"
         seen: dict[str, str] = {}
-        for name in classes or ():
-            key = class_key(name)
+        for name in names or ():
+            key = name_key(name)
             if not key:
-                raise ValueError("a class has an empty name; name it or remove it")
+                raise ValueError(f"a {thing} has an empty name; name it or remove it")
             if key in seen:
-                raise ValueError(f"{seen[key]!r} and {name!r} are the same class; remove one")
+                raise ValueError(f"{seen[key]!r} and {name!r} are the same {thing}; remove one")
             seen[key] = name
-        return classes
+        return names
 
     @model_validator(mode="after")
     def _fits(self) -> Self:
-        size = MODELS[self.name].image_size
-        if size not in (None, self.image_size):
-            raise ValueError(f"{self.name} takes only image_size = {size}; remove that key")
+        inputs = len(self.features or ()) if self.label else 3
+        if any(len(values) != inputs for values in self.scaling):
+            each = "feature in model.features" if self.label else "of red, green and blue"
+            raise ValueError(f"mean and std need one value for each {each}")
+        if self.label and name_key(self.label) in map(name_key, self.features or ()):
+            raise ValueError(f"the label {self.label!r} is also a feature; remove it from those")
+        if (built_in := self.built_in) is None:
+            return self
+        if built_in.tabular != bool(self.label):
+            cure = 'add label = "COLUMN"' if built_in.tabular else 'for a table, use name = "mlp"'
+            raise ValueError(
+                f"{self.name} takes {'a table' if not self.label else 'images'}; {cure}"
+            )
+        least, most = built_in.sizes
+        if not least <= self.image_size <= most:
+            sizes = f"only image_size = {least}" if least == most else f"an image_size from {least}"
+            raise ValueError(f"{self.name} takes {sizes}; remove that key")
+        if self.stem != "imagenet" and not built_in.stems:
+            raise ValueError(f"{self.name} has only one stem; remove that key")
         return self
+
+    @property
+    def built_in(self) -> Architecture | None:
+        return MODELS.get(self.name)
+
+    @property
+    def scaling(self) -> tuple[list[float], list[float]]:
+        """The mean and the deviation of each colour or feature."""
+        if not self.label:
+            return self.mean or _CIFAR_MEAN, self.std or _CIFAR_STD
+        width = len(self.features or ())
+        return self.mean or [0.0] * width, self.std or [1.0] * width
+
+    def setup(self) -> Setup:
+        return Setup(
+            classes=tuple(self.classes or ()),
+            features=tuple(self.features or ()),
+            image_size=self.image_size,
+            settings=dict(self.settings),
+        )
 
 
 class _Method(Settings):
-    norm: Annotated[str, _one_of(NORMS)] = "hbn"
-    objective: Annotated[str, _one_of(OBJECTIVES)] = "plain"
-    rule: Annotated[str, _one_of(RULES)] = "fedavg"
+    norm: Annotated[str, _one_of(KINDS["norm"])] = "hbn"
+    objective: Annotated[str, _one_of(KINDS["objective"])] = "plain"
+    rule: Annotated[str, _one_of(KINDS["rule"])] = "fedavg"
 
 
 if TYPE_CHECKING:
@@ -90,12 +142,13 @@ else:
     Method = create_model(
         "Method",
         __base__=_Method,
-        **{name: (kind, kind()) for name, kind in (NORMS | OBJECTIVES | RULES).items()},
+        **{name: (kind, kind()) for table in KINDS.values() for name, kind in table.items()},
     )
 
 
 class Training(Settings):
     batch_size: int = Field(default=4, ge=1, le=65_536)
+    pass_batch_size: int = Field(default=64, ge=1, le=65_536)
     epochs: Count | None = None
     steps: Count | None = None
     lr: float | None = Field(default=None, ge=0, le=10**9)
@@ -157,6 +210,7 @@ class Round(Settings):
 
 class Evaluation(Settings):
     every: int = Field(default=10, ge=0)
+    keep: int = Field(default=3, ge=0, le=1000)
 
 
 class Limits(Settings):
@@ -167,10 +221,12 @@ class Limits(Settings):
 
 class Simulation(Settings):
     data: str | None = None
+    app: str | None = None
     clients: int = Field(default=100, ge=1, lt=MAX_CLIENTS)
     partition: Annotated[str, _one_of(PARTITIONS)] = "dirichlet"
     concentration: float = Field(default=0.6, ge=0.001, le=10**9)
     shards: Count = 1
+    holdout: float = Field(default=0, ge=0, lt=1)
     processes: int | None = Field(default=None, ge=1, le=256)
 
 
@@ -184,29 +240,73 @@ class Recipe(Settings):
     training: Training = Field(default_factory=Training)
     round: Round = Field(default_factory=Round)
 
+    @cached_property
+    def chosen(self) -> dict[str, Any]:
+        """The norm, the objective and the rule, by name."""
+        names = (getattr(self.method, kind) for kind in KINDS)
+        return {name: getattr(self.method, name).resolved(self.rounds) for name in names}
+
     @property
     def norm(self) -> Norm:
-        norm: Norm = getattr(self.method, self.method.norm)
+        norm: Norm = self.chosen[self.method.norm]
         return norm
 
     @property
     def objective(self) -> Objective:
-        objective: Objective = getattr(self.method, self.method.objective)
+        objective: Objective = self.chosen[self.method.objective]
         return objective
 
     @property
     def rule(self) -> Rule:
-        rule: Rule = getattr(self.method, self.method.rule)
+        rule: Rule = self.chosen[self.method.rule]
         return rule
 
     @property
-    def channels(self) -> tuple[Channel, ...]:
-        return (DELTA, *self.norm.channels, *self.objective.channels)
+    def title(self) -> str:
+        """The norm, and whichever of the other two are not the defaults."""
+        return "+".join(name for name in self.chosen if name not in ("plain", "fedavg"))
+
+    @property
+    def personal(self) -> bool:
+        """Whether each client ends with a model of its own."""
+        return self.norm.personal or self.objective.personal
 
     @property
     def lr(self) -> float:
         """The learning rate of round 1."""
-        return self.norm.lr if self.training.lr is None else self.training.lr
+        if self.training.lr is not None:
+            return self.training.lr
+        return float(f"{self.norm.lr * self.objective.lr_scale * self.rule.lr_scale:.6g}")
+
+    def update_entries(self, manifest: Manifest, version: int) -> dict[str, Entry]:
+        """The tensors of an update to a version."""
+        return (
+            DELTA.like(manifest.of(Role.TRAINED))
+            | self.norm.sends(manifest, version)
+            | self.objective.sends(manifest, version)
+        )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _suit_the_model(cls, tree: Any) -> Any:
+        """A model with no batch norm has no use for the default norm."""
+        with suppress(LookupError, TypeError, ValueError, AttributeError):  # Reported later.
+            if not MODELS[_choose(MODELS, tree["model"]["name"])].batch_norm:
+                return tree | {"method": {"norm": "bn"} | tree.get("method", {})}
+        return tree
+
+    @model_validator(mode="after")
+    def _combines(self) -> Self:
+        for name, method in self.chosen.items():
+            if why := method.conflict(self):
+                raise ValueError(f"{name} {why}")
+        built_in = self.model.built_in
+        if built_in and not built_in.batch_norm and self.method.norm != "bn":
+            raise ValueError(
+                f"{self.model.name} has no batch-norm layer for {self.method.norm} to replace; "
+                'use method.norm = "bn", which leaves it as it is, or model.name = "resnet50"'
+            )
+        return self
 
 
 class Config(Recipe):
@@ -216,12 +316,17 @@ class Config(Recipe):
     limits: Limits = Field(default_factory=Limits)
     simulation: Simulation = Field(default_factory=Simulation)
 
+    @property
+    def averaging(self) -> Averaging:
+        return Averaging(self.limits.weight_ratio, self.rule.centre)
+
     def recipe_json(self) -> str:
         """Only what was set, so that a client fails on no key that the federation does not use."""
         return self.model_dump_json(
             exclude_unset=True,
             include={
-                **dict.fromkeys(("seed", "rounds", "method", "training"), True),
+                **dict.fromkeys(("seed", "rounds", "training"), True),
+                "method": {*KINDS, *self.chosen},
                 "model": set(Model.model_fields) - {"weights"},
                 "round": {"deterministic"},
             },

@@ -15,17 +15,21 @@ from fedkeel.config import Config
 from fedkeel.errors import UserError, nearest
 
 MAX_FILE_BYTES = 1 << 20
-_PATHS = (("model", "weights"), ("simulation", "data"))
+_PATHS = (("model", "weights"), ("simulation", "data"), ("simulation", "app"))
 
 
 def load(path: Path, overrides: Sequence[str] = ()) -> Config:
     """Paths in the file start from its folder; paths in overrides, from the working folder."""
     tree = _read(path)
     _anchor_paths(tree, path.parent)
+    return with_overrides(tree, overrides, f"{path} with --set" if overrides else str(path))
+
+
+def with_overrides(tree: dict[str, Any], overrides: Sequence[str], source: str) -> Config:
     for override in overrides:
         _override(tree, override)
     _anchor_paths(tree, Path())
-    return validate(tree, f"{path} with --set" if overrides else str(path))
+    return validate(tree, source)
 
 
 def validate(tree: dict[str, Any], source: str) -> Config:
@@ -60,27 +64,30 @@ def _anchor_paths(tree: dict[str, Any], folder: Path) -> None:
         if isinstance(values, dict) and isinstance(values.get(key), str):
             if not values[key].strip() or "\0" in values[key]:
                 raise UserError(f"{table}.{key} is {values[key]!r}; give a path")
-            values[key] = str((folder / os.path.expanduser(values[key])).absolute())
+            if key != "app" or ".py" in values[key]:  # Or it names a module.
+                values[key] = str((folder / os.path.expanduser(values[key])).absolute())
 
 
 def _override(tree: dict[str, Any], override: str) -> None:
     key, equals, text = (part.strip() for part in override.partition("="))
     if not equals:
         raise UserError(f"--set {override!r} has no value; write KEY=VALUE, as in rounds=50")
-    if key not in _KEYS:
+    if key not in _KEYS and key.rpartition(".")[0] != "model.settings":
         raise UserError(f"--set: {_unknown(key)}")
     *tables, leaf = key.split(".")
     for table in tables:
         tree = tree.setdefault(table, {})
         if not isinstance(tree, dict):
             raise UserError(f"{table} must be a table; put its keys under [{table}]")
-    tree[leaf] = _parse(text, _KEYS[key])
+    tree[leaf] = _parse(text, _KEYS.get(key))
 
 
 def _parse(text: str, kind: Any) -> Any:
     """A value typed in a shell, where strings and lists need no quotes."""
     if typing.get_origin(kind) in (typing.Union, types.UnionType, typing.Annotated):
         return _parse(text, typing.get_args(kind)[0])
+    if typing.get_origin(kind) is typing.Literal:
+        return _parse(text, str).lower()
     is_list = typing.get_origin(kind) is list
     try:
         value = tomllib.loads(f"value = {text.lower() if kind is bool else text}")["value"]
@@ -94,6 +101,8 @@ def _parse(text: str, kind: Any) -> Any:
             return float(text)  # TOML has no ".5".
         except ValueError:
             return text
+    if kind is None and not isinstance(value, bool | int | float | str | list):
+        return text  # An app's setting may be of any plain type.
     return text if value is None or (kind is str and not isinstance(value, str)) else value
 
 
@@ -137,6 +146,8 @@ def _explain(error: ErrorDetails) -> str:
         case "model_type":
             return f"{key} must be a table; put its keys under [{key}]"
         case "value_error":
-            return f"{key}: {error['ctx']['error']}"
+            return f"{key}: {error['ctx']['error']}".removeprefix(": ")
+    if key.startswith("model.settings."):
+        return f"model.settings.{error['loc'][2]} must be a number, text, true, false or a list"
     wanted = error["msg"].replace("Input should", "it should").replace("List should", "it should")
     return f"{key} is {error['input']!r:.80}, but {wanted}"

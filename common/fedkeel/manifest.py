@@ -1,7 +1,7 @@
 """All that the server knows of a model: its tensors, their roles and its measured layers."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from typing import NamedTuple
 
@@ -18,47 +18,45 @@ class Role(StrEnum):
 class Entry(NamedTuple):
     spec: Spec
     role: Role
-    variance: bool = False
+    variance: bool = False  # No value may be negative.
 
 
 class Channel(NamedTuple):
-    """One part of an update: a tensor for each of the model's tensors that has `role`."""
+    """One part of an update, or of a method's state."""
 
     name: str
-    role: Role
-    relative: bool  # True: the change since the task began. False: the new value.
 
     def key(self, tensor: str) -> str:
         return f"{self.name}/{tensor}"
 
+    def like(self, entries: Iterable[Entry]) -> dict[str, Entry]:
+        """A tensor on this channel for each of `entries`."""
+        keyed = ((self.key(entry.spec.name), entry) for entry in entries)
+        return {key: entry._replace(spec=entry.spec._replace(name=key)) for key, entry in keyed}
 
-DELTA = Channel("delta", Role.TRAINED, relative=True)
+
+DELTA = Channel("delta")  # The change in each trained tensor since the task began.
 
 
 @dataclass(frozen=True)
 class Manifest:
     entries: dict[str, Entry]
-    layers: dict[str, int]  # Channels of each measured layer.
+    layers: dict[str, int]  # Channels of each layer whose input is measured.
+    head: str = ""  # The path of the last linear layer.
+    aliases: dict[str, str] = field(default_factory=dict)  # Further names of tied tensors.
+
+    def of(self, role: Role) -> list[Entry]:
+        return [entry for entry in self.entries.values() if entry.role is role]
 
     def names(self, role: Role) -> list[str]:
-        return [name for name, entry in self.entries.items() if entry.role is role]
+        return [entry.spec.name for entry in self.of(role)]
 
-    def shared(self) -> dict[str, Entry]:
-        """The tensors of a model version."""
-        return {name: e for name, e in self.entries.items() if e.role is not Role.PERSONAL}
+    def first(self, from_file: bool) -> dict[str, Entry]:
+        """The tensors of an initial task's upload.
 
-    def update(self, channels: Iterable[Channel]) -> dict[str, Entry]:
-        """The tensors of an update."""
-        return {
-            channel.key(name): Entry(
-                entry.spec._replace(name=channel.key(name)),
-                entry.role,
-                entry.variance and not channel.relative,
-            )
-            for channel in channels
-            for name, entry in self.entries.items()
-            if entry.role is channel.role
-        }
+        Clients build the first values of personal tensors themselves, unless a file gave them.
+        """
+        return {n: e for n, e in self.entries.items() if from_file or e.role is not Role.PERSONAL}
 
     def difference(self, other: "Manifest") -> str | None:
         """The first way in which `other` is not this manifest."""
@@ -70,3 +68,8 @@ class Manifest:
 
 def layout_of(entries: dict[str, Entry]) -> Layout:
     return Layout(entry.spec for entry in entries.values())
+
+
+def join(path: str, leaf: str) -> str:
+    """A tensor's name, in a layer that may be the whole model."""
+    return f"{path}.{leaf}" if path else leaf

@@ -55,7 +55,7 @@ def pool(parts: Iterable[Moments]) -> Moments:
 
 @dataclass(frozen=True)
 class Statistics:
-    """One client's moments for every measured layer, over `samples` samples."""
+    """One client's moments for each measured layer that it reached, over `samples` samples."""
 
     samples: int
     layers: Mapping[str, Moments]
@@ -72,5 +72,8 @@ class Statistics:
         return int(arrays["samples"])
 
     @staticmethod
-    def layer_in(arrays: Arrays, name: str) -> Moments:
+    def layer_in(arrays: Arrays, name: str) -> Moments | None:
+        """None if no sample reached the layer."""
+        if f"count/{name}" not in arrays:
+            return None
         return Moments(float(arrays[f"count/{name}"]), *arrays[f"moments/{name}"])

@@ -6,6 +6,9 @@ from typing import NamedTuple
 from fedkeel.errors import UserError
 
 MAX_NAME = 64  # In bytes of UTF-8, which is what a certificate's common name holds.
+MAX_METRICS = 16
+METRIC_NAME = "[A-Za-z0-9_]{1,32}"
+ACCURACY = "accuracy"  # The metric that history and monitoring show.
 
 
 class Kind(StrEnum):
@@ -37,8 +40,8 @@ class Score(NamedTuple):
     """The result of an evaluation task."""
 
     samples: int
-    correct: int
-    loss: float
+    loss: float  # The mean.
+    totals: dict[str, float]  # Each metric, summed over the samples.
 
 
 def is_client_name(name: str) -> bool:

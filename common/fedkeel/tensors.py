@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -114,3 +115,43 @@ class Layout:
                 return f"{name!r} is {found.describe():.80}, not {spec.describe()}"
         extra = other.specs.keys() - self.specs.keys()
         return f"{min(extra)!r:.200} is not expected" if extra else None
+
+
+def digest_of(arrays: Arrays) -> str:
+    hasher = hashlib.sha256()
+    for piece in Layout.of(arrays).pieces(arrays):
+        hasher.update(piece)
+    return hasher.hexdigest()
+
+
+class Stored(Mapping[str, Array]):
+    """A bundle that is not in memory."""
+
+    layout: Layout
+
+    @abstractmethod
+    def slice(self, name: str, start: int, stop: int) -> Array:
+        """These of a tensor's values, in row-major order."""
+
+    def __getitem__(self, name: str) -> Array:
+        shape = self.layout.specs[name].shape
+        return self.slice(name, 0, math.prod(shape)).reshape(shape)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.layout.specs
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.layout.specs)
+
+    def __len__(self) -> int:
+        return len(self.layout.specs)
+
+
+def spec_in(arrays: Arrays, name: str) -> Spec:
+    return arrays.layout.specs[name] if isinstance(arrays, Stored) else Spec.of(name, arrays[name])
+
+
+def slice_of(arrays: Arrays, name: str, start: int, stop: int) -> Array:
+    if isinstance(arrays, Stored):
+        return arrays.slice(name, start, stop)
+    return arrays[name].reshape(-1)[start:stop]

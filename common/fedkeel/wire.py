@@ -57,7 +57,7 @@ def read_layout(message: tensor_pb2.Bundle) -> Layout:
 
 
 def manifest_message(manifest: Manifest) -> tensor_pb2.Manifest:
-    message = tensor_pb2.Manifest()
+    message = tensor_pb2.Manifest(head=manifest.head, aliases=manifest.aliases)
     for spec, role, variance in manifest.entries.values():
         message.entries.add(spec=_spec_message(spec), role=f"ROLE_{role.name}", variance=variance)
     for name, channels in manifest.layers.items():
@@ -73,7 +73,8 @@ def read_manifest(message: tensor_pb2.Manifest) -> Manifest:
         for entry in message.entries
     }
     _check_distinct(entries, message.entries)
-    return Manifest(entries, {layer.name: layer.channels for layer in message.layers})
+    layers = {layer.name: layer.channels for layer in message.layers}
+    return Manifest(entries, layers, message.head, dict(message.aliases))
 
 
 def statistics_message(statistics: Statistics) -> statistics_pb2.Statistics:

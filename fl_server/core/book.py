@@ -6,15 +6,16 @@ from dataclasses import replace
 
 from fedkeel.tasks import Kind
 from fl_server.core.effects import Effects, Moved
-from fl_server.core.records import MOVES, Client, Lane, Run, Snapshot, Status, Task, Version
+from fl_server.core.records import MOVES, Client, Lane, Run, Snapshot, Status, Task, Version, best
 
 REMEMBERED_TASKS = 4  # Per client, besides its last applied: a repeat gets the same answer.
 KEPT_VERSIONS = 3
 
 
 class Book:
-    def __init__(self, snapshot: Snapshot, now: float) -> None:
+    def __init__(self, snapshot: Snapshot, now: float, keep: int) -> None:
         self.now = now
+        self._keep = keep
         self.effects = Effects()
         self.run = snapshot.run
         self.manifest = snapshot.manifest
@@ -74,8 +75,8 @@ class Book:
         bundles: Iterable[str],
         status: Status = Status.OPEN,
     ) -> Task:
-        # At least 1, since a client may have joined again with less data after it was drawn.
-        samples = max(client.test_samples if kind is Kind.EVALUATION else client.samples, 1)
+        # At least 1, since a client may have joined again with no data after it was drawn.
+        samples = max(client.holds(kind), 1)
         task = Task(
             self.run.next_task, client.name, kind, lane, version, list(bundles), samples, status
         )
@@ -108,23 +109,24 @@ class Book:
                 self.effects.tasks[old] = None
 
     def retire_versions(self) -> None:
-        """Keep the newest versions, those due for evaluation, the last served and the best."""
+        """Keep the newest versions, those due for evaluation, the last served, the last few
+        scored, and the best."""
         versions = [self.versions[number] for number in sorted(self.versions)]
-        scored = [version for version in versions if version.accuracy is not None]
         kept = [
             *versions[-KEPT_VERSIONS:],
             *(version for version in versions if version.due),
             *[version for version in versions if version.serving is not None][-1:],
-            *sorted(scored, key=lambda version: version.accuracy or 0)[-1:],
+            *[version for version in versions[::-1] if version.test_loss is not None][: self._keep],
+            *filter(None, [best(versions)]),
         ]
         self.versions = {version.number: version for version in kept}
         self.effects.collect = True
 
     def pinned(self) -> set[str]:
         """The digest of every blob that is still needed."""
-        digests = {self.run.barrier}
+        digests = {self.run.barrier, self.run.stock}
         for version in self.versions.values():
-            digests |= {version.weights, version.sent, version.rule_state, version.serving or ""}
+            digests |= {*version.essential, *version.served}
         for task in self.live.values():
             digests |= {*task.bundles, task.digest}
         return digests - {""}

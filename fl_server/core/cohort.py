@@ -82,7 +82,9 @@ class Cohort:
     def _enlist(self, client: Client) -> None:
         book = self._book
         kind = Kind.STATISTICS if self._config.norm.measures else Kind.TRAINING
-        task = book.issue(client, kind, Lane.ROUND, book.run.version, [book.current.sent])
+        state = book.current.objective_state if self._config.objective.sends_state else ""
+        bundles = filter(None, (book.current.constants, book.current.sent, state))
+        task = book.issue(client, kind, Lane.ROUND, book.run.version, bundles)
         # Faster clients would otherwise close every round before a slow one's data could count.
         # Each wait in vain makes the next much rarer. Asynchronous training waits for nobody.
         if client.misses >= MISSES_BEFORE_WAIT * 4**client.waits and not self._rules.in_flight:

@@ -8,9 +8,9 @@ from fl_server.core.records import Client, Run, Task, Version
 
 
 class Start(NamedTuple):
-    """Make version 0, from an upload or, with none, from the file of first weights."""
+    """Make version 0."""
 
-    upload: Task | None
+    upload: Task
 
 
 class Commit(NamedTuple):
@@ -20,6 +20,7 @@ class Commit(NamedTuple):
     updates: list[Task]
     moments: list[Task]
     serve: bool  # Also derive the base's serving statistics from the moments.
+    clients: int  # All that hold training data.
 
 
 class Barrier(NamedTuple):
@@ -45,6 +46,8 @@ class Product(NamedTuple):
     weights: str = ""
     sent: str = ""
     rule_state: str = ""
+    objective_state: str = ""
+    constants: str = ""
     statistics: str = ""
 
 

@@ -10,6 +10,7 @@ from fedkeel.manifest import Manifest
 from fedkeel.tasks import Assignment, Kind, Orders, Score
 from fl_server.core.book import Book
 from fl_server.core.effects import Barrier, Commit, DiskLost, Effects, Job, Product, Serve, Start
+from fl_server.core.exchange import Average, Part
 from fl_server.core.fleet import Fleet
 from fl_server.core.records import WORKABLE, Client, Lane, Snapshot, Status, Task
 from fl_server.core.reviews import Reviews
@@ -50,7 +51,7 @@ class Federation:
 
     def __init__(self, config: Config, snapshot: Snapshot, now: float) -> None:
         self.config = config
-        self.book = Book(snapshot, now)
+        self.book = Book(snapshot, now, config.evaluation.keep)
         self.fleet = Fleet(config, self.book)
         self.rounds = Rounds(config, self.book, self.fleet)
         self.reviews = Reviews(config, self.book, self.fleet)
@@ -84,6 +85,11 @@ class Federation:
         if self.rounds.cohort.working(Kind.STATISTICS):
             return Phase.STATISTICS
         return Phase.TRAINING if self.rounds.cohort.working(Kind.TRAINING) else Phase.WAITING
+
+    def start_from(self, stock: str) -> None:
+        """Have version 0 made of this blob: the state dict of the stock model."""
+        self.book.run.stock = stock
+        self.book.save(self.book.run)
 
     # Coming and going.
 
@@ -121,6 +127,10 @@ class Federation:
             book.manifest = book.effects.manifest = manifest
         client.samples, client.test_samples = samples, test_samples
         book.save(client)
+        for task in book.tasks_of[client.name].values():
+            if task.status in WORKABLE and client.holds(task.kind) not in (0, task.samples):
+                task.samples = client.holds(task.kind)  # It will work on what it has now.
+                book.save(task)
         self.fleet.idle(client.name)
 
     def _client(self, caller: Caller) -> Client:
@@ -176,6 +186,14 @@ class Federation:
         if not any(task.status in WORKABLE and digest in task.bundles for task in own):
             raise Refusal(Reason.UNKNOWN_DIGEST, "none of your tasks names that digest; poll")
 
+    def exchange(self, caller: Caller, task_id: int, part: Part) -> Average | None:
+        """The average that `part` belongs to, or None if it is still to be waited for."""
+        self.fleet.heard(self._client(caller).name)
+        task = self.book.tasks_of[caller.client].get(task_id)
+        if task is None or task.kind is not Kind.TRAINING:
+            raise Refusal(Reason.UNKNOWN_TASK, f"you have no training task {task_id}; poll")
+        return self.rounds.exchange.give(task, part)
+
     # Taking results.
 
     def admit(self, caller: Caller, claim: Claim) -> Task | None:
@@ -224,7 +242,7 @@ class Federation:
         was = task.status
         task.fingerprint, task.digest, task.loss, task.norm = claim.fingerprint, digest, loss, norm
         if score:
-            task.samples, task.correct, task.loss = score
+            task.samples, task.loss, task.totals = score
         self.book.move(task, Status.RECEIVED)
         client = self.book.clients[task.client]
         if task.kind is Kind.STATISTICS and task.lane is Lane.ROUND:
@@ -258,15 +276,15 @@ class Federation:
     def lose(self, digest: str) -> bool:
         """Do without a damaged blob. False if that is the model itself."""
         book = self.book
-        if digest in (book.current.weights, book.current.sent, book.current.rule_state):
+        if book.run.version < 0 or digest in book.current.essential:
             return False
         for task in list(book.live.values()):
             if digest in task.bundles and task.status is not Status.RECEIVED:
                 self.fleet.withdraw(task)
         for version in book.versions.values():
-            if digest in (version.weights, version.serving):
+            if digest in version.served:
+                version.due &= digest == version.serving
                 version.serving = None  # To be measured again, if the weights are whole.
-                version.due &= digest != version.weights
                 book.save(version)
         if digest == book.run.barrier and not self.rounds.job:
             self.rounds.spoiled([], "its training statistics were damaged")
@@ -295,7 +313,7 @@ class Federation:
 
 def inputs(job: Job) -> list[Task]:
     if isinstance(job, Start):
-        return [job.upload] if job.upload else []
+        return [job.upload]
     return job.moments + (job.updates if isinstance(job, Commit) else [])
 
 

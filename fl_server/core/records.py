@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum, auto
 
 from fedkeel.manifest import Manifest
-from fedkeel.tasks import Kind
+from fedkeel.tasks import ACCURACY, Kind
 
 
 class Status(StrEnum):
@@ -56,7 +56,7 @@ class Task:
     digest: str = ""  # Of its result's blob.
     loss: float = 0.0
     norm: float = 0.0  # The length of an update's change.
-    correct: int = 0
+    totals: dict[str, float] = field(default_factory=dict)  # An evaluation's metrics.
     detail: str = ""  # Why it failed or was refused.
 
 
@@ -76,6 +76,9 @@ class Client:
     drawn: int = 0
     applied: int = 0
 
+    def holds(self, kind: Kind) -> int:
+        return self.test_samples if kind is Kind.EVALUATION else self.samples
+
 
 @dataclass
 class Version:
@@ -83,8 +86,10 @@ class Version:
 
     number: int
     weights: str
-    sent: str  # What clients train from: the same, unless the rule looks ahead.
-    rule_state: str
+    sent: str  # What clients train from: the same, unless a method looks ahead.
+    rule_state: str = ""
+    objective_state: str = ""
+    constants: str = ""  # What no round trains, apart so that it travels once.
     serving: str | None = None  # Statistics to lay over the weights. "": none are needed.
     due: bool = False  # It waits for its evaluation.
     reviewed: bool = False
@@ -93,9 +98,34 @@ class Version:
     loss: float | None = None
     attempts: int = 0
     seconds: float = 0.0
-    accuracy: float | None = None
-    test_loss: float | None = None
+    test_loss: float | None = None  # None until it is scored.
     test_samples: int = 0
+    metrics: dict[str, float] = field(default_factory=dict)  # Means over all test samples.
+    accuracies: dict[str, float] = field(default_factory=dict)  # By client.
+
+    @property
+    def accuracy(self) -> float | None:
+        return self.metrics.get(ACCURACY)
+
+    @property
+    def served(self) -> list[str]:
+        """The bundles to evaluate or export, or to measure if it has no statistics yet."""
+        return [digest for digest in (self.constants, self.weights, self.serving) if digest]
+
+    @property
+    def essential(self) -> set[str]:
+        """The blobs without which training cannot go on from it."""
+        return {self.weights, self.sent, self.rule_state, self.objective_state, self.constants}
+
+
+def best(versions: Iterable[Version]) -> Version | None:
+    """The most accurate or, with no accuracy, the one with the least test loss. Newer wins ties."""
+    scored = (version for version in versions if version.test_loss is not None)
+    return max(
+        scored,
+        key=lambda v: (-(v.test_loss or 0) if v.accuracy is None else v.accuracy, v.number),
+        default=None,
+    )
 
 
 @dataclass
@@ -108,6 +138,8 @@ class Run:
     attempt: int = 0
     drawn: list[str] = field(default_factory=list)  # In this attempt.
     barrier: str = ""  # The digest of G', once the statistics phase has closed.
+    members: list[int] = field(default_factory=list)  # The tasks of an exchange, once it is fixed.
+    stock: str = ""  # The digest of model.weights, until version 0 is made of it.
     failures: int = 0  # Since the last commit.
     last_failure: str = ""
 

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from fedkeel.config import Config
-from fedkeel.tasks import Kind
+from fedkeel.tasks import ACCURACY, MAX_METRICS, Kind
 from fl_server.core.book import Book
 from fl_server.core.effects import Abandoned, Product, Reviewed, Serve
 from fl_server.core.fleet import Fleet
@@ -39,7 +39,7 @@ class Reviews:
         every = self._config.evaluation.every
         regular = every > 0 and version.number > 0 and version.number % every == 0
         room = self._rules.deterministic or len(self.due()) < BACKLOG
-        if version.accuracy is None and (
+        if version.test_loss is None and (
             version.number >= self._config.rounds or (regular and room)
         ):
             version.due = True
@@ -47,15 +47,17 @@ class Reviews:
 
     @property
     def holds_rounds(self) -> bool:
-        """Deterministic mode skips no evaluation, and measures before personal state moves on."""
+        """Deterministic mode skips no evaluation, and reviews before personal state moves on."""
         if not self._rules.deterministic:
             return False
         due = self.due()
-        return len(due) > BACKLOG or any(map(self._needs_pass, due))
+        backlog = 0 if self._config.personal else BACKLOG
+        return len(due) > backlog or any(map(self._needs_pass, due))
 
     def _needs_pass(self, version: Version) -> bool:
         """True unless the version has its statistics, or the open round is measuring them."""
         open_round = self._book.run.version == version.number < self._config.rounds
+        open_round &= not (self._config.personal and self._rules.deterministic)
         return version.serving is None and not (open_round and version.sent == version.weights)
 
     def advance(self) -> None:
@@ -91,10 +93,9 @@ class Reviews:
         return [c for c in clients if c.name not in engaged and not self._fleet.resting(c.name)]
 
     def _ask(self, clients: list[Client], kind: Kind, version: Version) -> None:
-        bundles = [digest for digest in (version.weights, version.serving) if digest]
         for client in clients:
             self._asked[client.name] += 1
-            self._book.issue(client, kind, Lane.REVIEW, version.number, bundles)
+            self._book.issue(client, kind, Lane.REVIEW, version.number, version.served)
 
     def _working(self) -> list[Task]:
         """Tasks that are counted on, and late ones whose client has come back."""
@@ -166,7 +167,10 @@ class Reviews:
         version.due, version.reviewed = False, True
         version.test_samples = sum(task.samples for task in scores)
         if scores:
-            version.accuracy = sum(task.correct for task in scores) / version.test_samples
+            version.metrics = _means(scores)
+            version.accuracies = {
+                t.client: t.totals[ACCURACY] / t.samples for t in scores if ACCURACY in t.totals
+            }
             version.test_loss = sum(t.loss * t.samples for t in scores) / version.test_samples
         for task in scores:
             book.move(task, Status.APPLIED)
@@ -185,3 +189,13 @@ class Reviews:
         self.job = None
         for task in tasks:
             self._book.move(task, Status.DISCARDED)
+
+
+def _means(scores: list[Task]) -> dict[str, float]:
+    """Each of the commonest metrics, over the samples of the clients that report it."""
+    names = Counter(name for task in scores for name in sorted(task.totals))
+    return {
+        name: sum(task.totals.get(name, 0) for task in scores)
+        / sum(task.samples for task in scores if name in task.totals)
+        for name, _ in names.most_common(MAX_METRICS)
+    }

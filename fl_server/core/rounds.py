@@ -5,6 +5,7 @@ from fedkeel.tasks import Kind
 from fl_server.core.book import Book
 from fl_server.core.cohort import Cohort
 from fl_server.core.effects import Abandoned, Barrier, Commit, Committed, Job, Product, Start
+from fl_server.core.exchange import Exchange
 from fl_server.core.fleet import Fleet
 from fl_server.core.records import MOVES, Lane, Status, Task, Version
 
@@ -18,6 +19,7 @@ class Rounds:
         self._book = book
         self._fleet = fleet
         self.cohort = Cohort(config, book, fleet)
+        self.exchange = Exchange(config, book, fleet, self.cohort)
         self.job: Job | None = None
         self._opened: float | None = None  # When this attempt began.
         self._first_opened: float | None = None
@@ -57,13 +59,20 @@ class Rounds:
         if self._first_opened is None:
             self._first_opened = book.now
         elapsed = book.now - self._opened
+        if not book.run.members:
+            self._fill(elapsed)
+        if why := self.exchange.advance(elapsed):
+            self._abandon(why)
+            return
+        self._close(elapsed)
+        if not self.job and self._opened is not None:
+            self._pass_barrier(elapsed)
+
+    def _fill(self, elapsed: float) -> None:
         if self._rules.deterministic:
             self.cohort.fill_fixed()
         elif self._rules.in_flight or elapsed < self._rules.deadline_s:
             self.cohort.fill()
-        self._close(elapsed)
-        if not self.job and self._opened is not None:
-            self._pass_barrier(elapsed)
 
     def _start(self, job: Job) -> None:
         self.job = job
@@ -71,17 +80,16 @@ class Rounds:
 
     def _initialise(self) -> None:
         book = self._book
-        if self._config.model.weights:
-            if book.manifest:
-                self._start(Start(None))
-        elif uploads := book.received(Lane.ROUND, Kind.INITIAL):
+        if self._config.model.weights and not book.run.stock:
+            return
+        if uploads := book.received(Lane.ROUND, Kind.INITIAL):
             self._start(Start(uploads[0]))
         elif tasks := self.cohort.working():
             if self.cohort.overdue(tasks[0]):
                 self._fleet.release(tasks[0])
         elif clients := self.cohort.free():
             client = min(clients, key=lambda client: client.failures)
-            book.issue(client, Kind.INITIAL, Lane.ROUND, 0, [])
+            book.issue(client, Kind.INITIAL, Lane.ROUND, 0, filter(None, [book.run.stock]))
 
     # The statistics phase.
 
@@ -136,7 +144,8 @@ class Rounds:
         if on_target or (len(updates) >= rules.fewest and (expired or not working)):
             base, moments = book.current, self.cohort.moments()
             serve = base.serving is None and base.sent == base.weights
-            self._start(Commit(base, updates, moments, serve and len(moments) >= rules.fewest))
+            serve &= len(moments) >= rules.fewest
+            self._start(Commit(base, updates, moments, serve, self._trainers()))
         elif rules.in_flight and elapsed >= rules.deadline_s:
             self._fleet.recall()
             self._opened = book.now
@@ -145,6 +154,10 @@ class Rounds:
             self._abandon(
                 f"{len(updates)} updates by the deadline, and the quorum is {rules.fewest}"
             )
+
+    def _trainers(self) -> int:
+        clients, fixed = self._book.clients.values(), self._rules.deterministic
+        return sum(1 for client in clients if client.samples and (client.rostered or not fixed))
 
     def _abandon(self, why: str) -> None:
         book = self._book
@@ -156,6 +169,7 @@ class Rounds:
 
     def _reopen(self, attempt: int) -> None:
         run = self._book.run
+        self.exchange.end()
         if not self._rules.in_flight:
             for task in self.cohort.working():
                 self._fleet.release(task)
@@ -174,7 +188,14 @@ class Rounds:
                 if task not in job.moments:
                     book.move(task, Status.DISCARDED)
             return
-        version = Version(book.run.version + 1, product.weights, product.sent, product.rule_state)
+        version = Version(
+            book.run.version + 1,
+            product.weights,
+            product.sent,
+            product.rule_state,
+            product.objective_state,
+            product.constants,
+        )
         if not self._config.norm.measures:
             version.serving = ""
         if isinstance(job, Commit):
@@ -182,12 +203,12 @@ class Rounds:
             if job.serve:
                 job.base.serving = product.statistics
                 book.save(job.base)
-        elif job.upload:
+        else:
             book.move(job.upload, Status.APPLIED)
-        book.run.version, book.run.failures = version.number, 0
-        book.save(version)
         self._first_opened = None
         self._reopen(0)
+        book.run.version, book.run.failures, book.run.stock = version.number, 0, ""
+        book.save(version)
         self._sweep()
 
     def _apply(self, job: Commit, version: Version) -> None:

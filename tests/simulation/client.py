@@ -3,14 +3,18 @@
 import math
 import zlib
 
+import numpy as np
+
 from fedkeel.errors import Reason, Refusal
 from fedkeel.tasks import Kind, Score
 from fl_client import core
+from fl_server.core.exchange import Part
 from fl_server.core.federation import Caller
 from tests.simulation.oracle import Deed
 from tests.support import toy
 
 RETRY_S, POLL_S = 5, 25
+EXCHANGES = 3
 
 
 class Disk:
@@ -107,10 +111,33 @@ class Process:
             if not self.zombie:  # Its supervisor starts it again.
                 self.world.after(1, Process, self.world, self.name, self.disk)
         else:
-            self.resume(outcome.reason if isinstance(outcome, Refusal) else outcome)
+            if call.method == "exchange" and not isinstance(outcome, Refusal):
+                self.averages += [outcome.values.item()] if outcome else []
+                self.go_on(self.job)
+            elif call.method == "exchange":
+                self.resume(None)
+            else:
+                self.resume(outcome.reason if isinstance(outcome, Refusal) else outcome)
 
     def work(self, work):
+        self.job, self.averages = work, []
+        self.go_on(work)
+
+    def exchange(self, work):
+        if work is not self.waiting or (self.world.happens("client_crash") and self.crash()):
+            return
+        odd = self.character == "wrong" and self.world.random.random() < 0.5
+        value = zlib.crc32(repr((self.name, self.averages)).encode()) / 2**32
+        part = Part(len(self.averages), "odd" if odd else "usual", np.array([value]))
+        self.call("exchange", work.task.id, part)
+
+    def go_on(self, work):
         self.waiting, self.task = work, work.task.id
+        exchanging = work.task.kind is Kind.TRAINING and self.world.config.norm.exchanges(0)
+        if exchanging and len(self.averages) < EXCHANGES and self.character != "hung":
+            seconds = self.world.random.uniform(0.1, 30 if self.character == "slow" else 0.5)
+            self.world.after(seconds, self.exchange, work)
+            return
         seconds = self.world.random.uniform(0.1, 1.5)
         if work.task.kind is Kind.TRAINING:
             seconds *= 60 if self.character == "slow" else 4
@@ -138,13 +165,16 @@ class Process:
             return
         self.deed = world.oracle.record(Deed(self.name, task.id, task.bundles, personal))
         # An honest result hangs on all that real work would, and on nothing else.
-        value = zlib.crc32(repr((self.name, task.bundles, len(personal))).encode()) / 2**32
+        value = (
+            zlib.crc32(repr((self.name, task.bundles, len(personal), self.averages)).encode())
+            / 2**32
+        )
         norm = world.config.method.norm
         if task.kind is Kind.STATISTICS:
             wrong = bad and (self.character != "wrong" or world.random.random() < 0.3)
             self.resume(toy.statistics(mean=value, squares=-1e9 if wrong else value))
         elif task.kind is Kind.EVALUATION:
-            self.resume(Score(5, 6 if bad else 3, value))
+            self.resume(Score(5, value, {"accuracy": 6 if bad else 3}))
         else:
             arrays = toy.update(math.nan if bad else value, norm, var=value)
             if task.kind is Kind.INITIAL:

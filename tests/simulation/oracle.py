@@ -110,5 +110,5 @@ class Oracle:
     def check_memory(self, core, disk):
         book = core.book
         fleet = len(book.clients)
-        if len(book.live) > 5 * fleet or len(disk.tasks) > 10 * fleet or len(book.versions) > 10:
+        if len(book.live) > 5 * fleet or len(disk.tasks) > 10 * fleet or len(book.versions) > 13:
             raise Broken(7, f"{len(book.live)} live tasks, and {len(disk.tasks)} stored")

@@ -77,7 +77,7 @@ def make_scenario(seed):
         clock_jump=sometimes(0.1),
         sleep=sometimes(0.1),
     )
-    norm = draw.choice(["hbn", "hbn", "hbn", "bn"])
+    norm = draw.choice(["hbn", "hbn", "hbn", "bn", "bn" if mode == "async" else "fedtan"])
     evaluation = {"every": draw.choice([0, 1, 2])}
     config = toy.config(norm, rounds=draw.randint(2, 4), round=rules, evaluation=evaluation)
     return Scenario(config, characters, faults, faults_end=draw.uniform(30, 300))

@@ -151,6 +151,9 @@ class Server:
     def fail(self, call):
         call.answer(self.step(lambda core: core.fail(call.caller, call.args[0], "failed")))
 
+    def exchange(self, call):
+        call.answer(self.step(lambda core: core.exchange(call.caller, *call.args)))
+
     def leave(self, call):
         self.step(lambda core: core.leave(call.caller))
 
@@ -177,9 +180,8 @@ class Server:
                 result = result.to_arrays()
             else:
                 initial = task.kind is Kind.INITIAL
-                door.check_tensors(
-                    result, manifest.shared() if initial else self.world.update_entries
-                )
+                entries = manifest.first(False) if initial else self.world.update_entries
+                door.check_update(result, entries, self.world.config)
         except Refusal as refusal:
             core.refuse(caller, claim, str(refusal))
         if task.kind is Kind.EVALUATION:

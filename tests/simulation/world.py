@@ -19,7 +19,7 @@ class World:
     def __init__(self, scenario, seed, trace=False):
         self.scenario, self.config = scenario, scenario.config
         self.manifest = toy.manifest(self.config.method.norm)
-        self.update_entries = self.manifest.update(self.config.channels)
+        self.update_entries = self.config.update_entries(self.manifest, 0)
         self.random = random.Random(seed)
         self.now = 0.0
         self.faults = Counter()

@@ -10,9 +10,12 @@ import time
 import urllib.request
 from pathlib import Path
 
+import structlog
 import tomli_w
 from prometheus_client.parser import text_string_to_metric_families
+from typer.testing import CliRunner
 
+from fl_lab.cli import app
 from fl_lab.demo import CLASSES
 from fl_lab.history import as_json, state_folder
 from fl_server.ledger import Ledger
@@ -69,6 +72,32 @@ def scrape(address):
 def fedkeel(*args, **options):
     command = [BIN / "fedkeel", *map(str, args)]
     return subprocess.run(command, capture_output=True, text=True, timeout=280, **options)
+
+
+def succeeds(*args, **options):
+    """The output of a `fedkeel` command that must work."""
+    done = fedkeel(*args, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def invoke(*args):
+    """A `fedkeel` command in this process, which saves importing torch again."""
+    result = CliRunner().invoke(app, [*map(str, args)], catch_exceptions=False)
+    structlog.reset_defaults()  # Its log went to a stream that is now closed.
+    return result
+
+
+def answer(*args):
+    result = invoke(*args)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def complaint(*args):
+    result = invoke(*args)
+    assert result.exit_code == 1, result.output
+    return result.output
 
 
 class Process:

@@ -113,7 +113,11 @@ class Raw:
     def score(self, task, samples, correct, loss=1.0):
         self.stub.SubmitEvaluation(
             pb.SubmitEvaluationRequest(
-                caller=self.caller, task=task.id, samples=samples, correct=correct, loss=loss
+                caller=self.caller,
+                task=task.id,
+                samples=samples,
+                loss=loss,
+                totals={"accuracy": correct},
             )
         )
 

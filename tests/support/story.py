@@ -38,7 +38,7 @@ class Story:
                 self.jobs.append(deepcopy(job))
                 number = self.core.book.run.version + 1
                 sent = f"ahead{number}" if self.look_ahead else f"w{number}"
-                self.core.done(job, Product(f"w{number}", sent, "", f"s{len(self.jobs)}"))
+                self.core.done(job, Product(f"w{number}", sent, statistics=f"s{len(self.jobs)}"))
 
     def wait(self, seconds):
         """Time passes, and all but the silent clients keep their leases."""
@@ -72,7 +72,9 @@ class Story:
         assert task, f"{name} has no task"
         assert task.kind is kind
         held = self.core.book.clients[name].test_samples
-        self.submit(name, task, Score(held, correct, 1.0) if kind is Kind.EVALUATION else None)
+        self.submit(
+            name, task, Score(held, 1.0, {"accuracy": correct}) if kind is Kind.EVALUATION else None
+        )
         return task
 
     def train(self, *names):

@@ -10,6 +10,7 @@ from fedkeel.tensors import Spec
 _NORM_TENSORS = {
     "hbn": ["alpha", "global_mean", "global_var", "running_mean", "running_var"],
     "bn": ["running_mean", "running_var"],
+    "fedtan": ["running_mean", "running_var"],
     "gn": [],
 }
 
@@ -28,13 +29,13 @@ def manifest(norm="hbn", width=2):
 
 
 def first_weights(norm="hbn", width=2):
-    shared = manifest(norm, width).shared()
+    shared = manifest(norm, width).first(from_file=False)
     return {name: np.full(e.spec.shape, e.variance, np.float32) for name, e in shared.items()}
 
 
 def update(change, norm="hbn", width=2, mean=0.0, var=1.0):
     arrays = {"delta/w": np.full(width, change, np.float32)}
-    if norm == "bn":
+    if norm in ("bn", "fedtan"):
         arrays["running/n.running_mean"] = np.array([mean], np.float32)
         arrays["running/n.running_var"] = np.array([var], np.float32)
     return arrays

@@ -5,6 +5,7 @@ import secrets
 import sys
 import zlib
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -19,6 +20,8 @@ from fl_client.member import Member
 from fl_client.metrics import Metrics
 from fl_client.outbox import Outbox
 from tests.support import toy
+
+DATA = SimpleNamespace(train=range(10), test=(), refresh=lambda: False)
 
 
 class Workshop:
@@ -45,7 +48,7 @@ async def take_part(address, name, state):
     answer = await link.call(lambda line: line.federation.Describe(pb.DescribeRequest(protocol=1)))
     outbox.enter(answer.federation, move_on=False)
     caller = pb.Caller(federation=answer.federation, client=name, incarnation=secrets.randbits(63))
-    await Member(Holdings(caller, range(10), (), outbox), link, Workshop(), link.metrics).run()
+    await Member(Holdings(caller, DATA, outbox), link, Workshop(), link.metrics).run()
     await link.close()
 
 

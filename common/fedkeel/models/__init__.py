@@ -3,21 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
-from fedkeel.models.resnet import resnet18
+from fedkeel.models.anfr import anfr
+from fedkeel.models.mlp import WIDTH, mlp
 from fedkeel.models.simple_cnn import simple_cnn
+from fedkeel.models.stock import mobilenet_v2, resnet, vgg
 
 if TYPE_CHECKING:
     from torch import nn
 
+    from fedkeel.config import Model
+
 
 class Architecture(NamedTuple):
-    build: Callable[[int], nn.Module]  # From the number of classes.
-    image_size: int | None = None  # The only size that it takes, if it takes only one.
+    build: Callable[[Model], nn.Module]
+    features: int  # That enter its head.
+    sizes: tuple[int, int] = (8, 1024)  # The least and the greatest side of an image.
+    stems: bool = True  # Whether it has a form for small images.
+    batch_norm: bool = True
+    tabular: bool = False
 
 
 MODELS = {
-    "simple-cnn": Architecture(simple_cnn, image_size=32),
-    "resnet18": Architecture(resnet18),
+    "simple-cnn": Architecture(simple_cnn, 128, sizes=(32, 32), stems=False),
+    "resnet18": Architecture(partial(resnet, "resnet18"), 512),
+    "resnet50": Architecture(partial(resnet, "resnet50"), 2048),
+    "vgg11": Architecture(partial(vgg, "vgg11_bn"), 4096, sizes=(32, 1024)),
+    "vgg19": Architecture(partial(vgg, "vgg19_bn"), 4096, sizes=(32, 1024)),
+    "mobilenet-v2": Architecture(mobilenet_v2, 1280),
+    "anfr": Architecture(anfr, 2048, batch_norm=False),
+    "mlp": Architecture(mlp, WIDTH, stems=False, tabular=True),
 }

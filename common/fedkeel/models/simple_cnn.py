@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from torch import nn
 
+    from fedkeel.config import Model
 
-def simple_cnn(classes: int) -> nn.Module:
+
+def simple_cnn(settings: Model) -> nn.Module:
     """One flat Sequential, so that an export loads into a few lines of stock PyTorch."""
     from torch import nn
 
@@ -20,6 +22,5 @@ def simple_cnn(classes: int) -> nn.Module:
             nn.ReLU(),
             nn.MaxPool2d(2),
         ]
-    return nn.Sequential(
-        *layers, nn.Flatten(), nn.Linear(1024, 128), nn.ReLU(), nn.Linear(128, classes)
-    )
+    layers += [nn.Flatten(), nn.Linear(1024, 128), nn.ReLU()]
+    return nn.Sequential(*layers, nn.Linear(128, len(settings.classes or ())))

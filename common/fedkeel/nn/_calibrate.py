@@ -1,74 +1,109 @@
-"""Measuring the inputs of a model's hybrid layers."""
+"""Measuring the inputs of a model's normalisation layers."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedkeel.batch import Batch
 from fedkeel.moments import Moments
+from fedkeel.nn._convert import batch_norms
 from fedkeel.nn._layer import HybridBatchNorm
 from fedkeel.tensors import Array
 
-Batch = Tensor | Sequence[Tensor]
 
-
-def calibrate(model: nn.Module, batches: Iterable[Batch]) -> None:
+def calibrate(model: nn.Module, batches: Iterable[Tensor | Sequence[Tensor]]) -> None:
     """Set the serving statistics of every hybrid layer from `batches` of training data.
 
     A batch is an input tensor, or a tuple or list that starts with one, so a DataLoader will do.
     Nothing else in the model changes, and its layers keep their train or eval mode.
     """
-    layers = hybrid_layers(model)
-    if not layers:
+    if not hybrid_layers(model):
         raise ValueError("the model has no HybridBatchNorm layer; call fedkeel.nn.convert first")
-    measured = measure(model, batches)
-    if not measured:
+    device = next(model.parameters()).device
+    inputs = (batch if isinstance(batch, Tensor) else batch[0] for batch in batches)
+    if not calibrate_hybrid(model, (Batch(x.to(device), None) for x in inputs)):
         raise ValueError("no sample reached a hybrid layer; pass at least one batch")
+
+
+def calibrate_hybrid(model: nn.Module, batches: Iterable[Batch]) -> bool:
+    """False if no layer was reached."""
+    layers = hybrid_layers(model)
+    measured = measure(model, layers, batches)
     for name, moments in measured.items():
         layer = layers[name]
-        mean, variance = moments.serving(_float64(layer.global_mean), _float64(layer.global_var))
-        layer.running_mean.copy_(torch.from_numpy(mean))
-        layer.running_var.copy_(torch.from_numpy(variance))
+        _serve(layer, *moments.serving(float64(layer.global_mean), float64(layer.global_var)))
         layer._needs_calibration = False
+    return bool(measured)
+
+
+def calibrate_stock(model: nn.Module, batches: Iterable[Batch]) -> None:
+    """Set batch norm's running statistics to the exact moments of these batches."""
+    layers = batch_norms(model)
+    for name, moments in measure(model, layers, batches).items():
+        _serve(layers[name], moments.mean, moments.variance)
+
+
+def _serve(layer: nn.Module, mean: Array, variance: Array) -> None:
+    layer.get_buffer("running_mean").copy_(torch.from_numpy(mean))
+    layer.get_buffer("running_var").copy_(torch.from_numpy(variance))
 
 
 def hybrid_layers(model: nn.Module) -> dict[str, HybridBatchNorm]:
     return {name: m for name, m in model.named_modules() if isinstance(m, HybridBatchNorm)}
 
 
+def moments_of(layer: nn.Module, x: Tensor) -> Moments:
+    x = x.to(torch.promote_types(x.dtype, torch.float32))
+    others = [0, *range(2, x.dim())]
+    mean = x.mean(others, keepdim=True)
+    squares = float64((x - mean).square_().sum(others))
+    hybrid = isinstance(layer, HybridBatchNorm)
+    share = float64(1 - torch.sigmoid(layer.get_parameter("alpha"))) if hybrid else 1 + 0 * squares
+    return Moments(x.numel() // x.shape[1], float64(mean.flatten()), squares, share)
+
+
+def mixed_moments_of(layer: nn.Module, x: Tensor) -> Moments:
+    """What a hybrid layer normalises this batch by, as if those were the batch's moments."""
+    own = moments_of(layer, x)
+    mean, variance = (float64(layer.get_buffer(name)) for name in ("global_mean", "global_var"))
+    rest = 1 - own.share
+    squares = own.share * own.centred_squares + rest * own.count * variance
+    return replace(own, mean=own.share * own.mean + rest * mean, centred_squares=squares)
+
+
 @torch.no_grad()
-def measure(model: nn.Module, batches: Iterable[Batch]) -> dict[str, Moments]:
-    """The moments of each hybrid layer's input. Those layers normalise as in training."""
-    layers = hybrid_layers(model)
-    device = next(model.parameters()).device
+def measure(
+    model: nn.Module,
+    layers: Mapping[str, nn.Module],
+    batches: Iterable[Batch],
+    moments: Callable[[nn.Module, Tensor], Moments] = moments_of,
+) -> dict[str, Moments]:
+    """The moments of these layers' inputs. They normalise as in training; dropout is off."""
     measured: dict[str, Moments] = {}
 
-    def record(name: str, layer: HybridBatchNorm, inputs: tuple[Tensor, ...]) -> None:
-        if inputs[0].numel():
-            moments = _moments(inputs[0], 1 - torch.sigmoid(layer.alpha))
-            measured[name] = measured[name].merged(moments) if name in measured else moments
+    def record(name: str, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        x = inputs[0]
+        if x.numel():
+            found = moments(layer, x)
+            measured[name] = measured[name].merged(found) if name in measured else found
+        # Stock batch norm refuses to train on one value a channel.
+        layer.training = isinstance(layer, HybridBatchNorm) or x.numel() > x.shape[1]
 
     with ExitStack() as restore:
         for module in model.modules():
             restore.callback(setattr, module, "training", module.training)
-            module.training = isinstance(module, HybridBatchNorm)
+            module.training = False
         for name, layer in layers.items():
             restore.enter_context(layer.register_forward_pre_hook(partial(record, name)))
         for batch in batches:
-            model((batch if isinstance(batch, Tensor) else batch[0]).to(device))
+            batch.through(model)
     return measured
 
 
-def _moments(x: Tensor, share: Tensor) -> Moments:
-    x = x.to(torch.promote_types(x.dtype, torch.float32))
-    others = [0, *range(2, x.dim())]
-    mean = x.mean(others, keepdim=True)
-    squares = (x - mean).square_().sum(others)
-    count = x.numel() // x.shape[1]
-    return Moments(count, _float64(mean.flatten()), _float64(squares), _float64(share))
-
-
-def _float64(tensor: Tensor) -> Array:
-    return tensor.detach().cpu().double().numpy()
+def float64(tensor: Tensor) -> Array:
+    return np.asarray(tensor.detach().cpu().double().numpy())

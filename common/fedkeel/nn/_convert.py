@@ -1,43 +1,75 @@
 """Swapping a model's batch-norm layers for others."""
 
+import warnings
 from collections.abc import Callable
 from typing import TypeVar, cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 
 from fedkeel.nn._layer import HybridBatchNorm
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_STOCK = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+_STOCK = (BatchNorm.forward, nn.SyncBatchNorm.forward)
+# timm's layers that go on to a dropout and an activation. They are known by name, not imported.
+_WITH_ACTIVATION = ("BatchNormAct2d.forward", "SyncBatchNormAct.forward")
 
 
 def convert(model: Model) -> Model:
     """Replace every batch-norm layer of `model` by a `HybridBatchNorm`, and return the model.
 
-    In eval mode it predicts what it did before. Make the optimiser afterwards, so that it gets
-    the hybrid factors. A layer that cannot be converted is named in a ValueError, and the model
-    is then left as it was.
+    In eval mode it predicts what it did before. Shared layers stay shared, and frozen parameters
+    frozen. Make the optimiser afterwards, so that it gets the hybrid factors.
+
+    A layer that cannot be converted is named in a ValueError, and the model is then left as it
+    was. A fixed affine stand-in, such as torchvision's FrozenBatchNorm2d, is named in a warning.
     """
-    return swap_batch_norms(model, _hybrid)
+    converted = swap_batch_norms(model, hybrid, frozen_too=True)
+    fixed = [
+        name
+        for name, layer in converted.named_modules()
+        if "BatchNorm" in type(layer).__name__
+        and not isinstance(layer, HybridBatchNorm)
+        and "running_var" in layer._buffers
+    ]
+    if fixed:
+        warnings.warn(
+            f"left as they are, since they are not PyTorch's batch norm: {', '.join(fixed)}",
+            stacklevel=2,
+        )
+    return converted
 
 
-def swap_batch_norms(model: Model, make: Callable[[BatchNorm], nn.Module]) -> Model:
+def is_frozen(layer: nn.Module) -> bool:
+    """True of a batch-norm layer whose affine part is frozen. A federation keeps all of it so."""
+    own = list(layer.parameters(recurse=False)) if isinstance(layer, BatchNorm) else []
+    return bool(own) and not any(parameter.requires_grad for parameter in own)
+
+
+def batch_norms(model: nn.Module) -> dict[str, BatchNorm]:
+    """The layers that a federation trains, and that keep running statistics."""
+    return {
+        name: layer
+        for name, layer in model.named_modules()
+        if isinstance(layer, BatchNorm) and layer.track_running_stats and not is_frozen(layer)
+    }
+
+
+def swap_batch_norms(
+    model: Model, make: Callable[[BatchNorm], nn.Module], frozen_too: bool = False
+) -> Model:
     """Replace each batch-norm layer by `make(layer)`. A layer that is shared stays shared."""
     places = [
         (name, module)
         for name, module in model.named_modules(remove_duplicate=False)
-        if isinstance(module, BatchNorm)
+        if isinstance(module, BatchNorm) and (frozen_too or not is_frozen(module))
     ]
     swaps: dict[nn.Module, nn.Module] = {}
     for name, layer in places:
         try:
-            if type(layer) not in _STOCK:
-                # A subclass may do more, such as an activation, which a swap would drop.
-                raise ValueError(f"{type(layer).__name__} is not one of PyTorch's stock layers")
-            swaps[layer] = make(layer).train(layer.training)
+            swaps[layer] = _swapped(layer, make)
         except ValueError as error:
             raise ValueError(f"cannot convert layer {name!r}: {error}") from None
     for name, layer in places:
@@ -47,15 +79,55 @@ def swap_batch_norms(model: Model, make: Callable[[BatchNorm], nn.Module]) -> Mo
     return model
 
 
-@torch.no_grad()
-def _hybrid(old: BatchNorm) -> HybridBatchNorm:
-    mean, variance = old.running_mean, old.running_var
-    if mean is None or variance is None:
+def _swapped(old: BatchNorm, make: Callable[[BatchNorm], nn.Module]) -> nn.Module:
+    forward = type(old).forward
+    activates = forward.__module__.startswith("timm.") and forward.__qualname__ in _WITH_ACTIVATION
+    if forward not in _STOCK and not activates:
+        raise ValueError(f"{type(old).__name__} has a forward of its own, which a swap would drop")
+    if isinstance(old, nn.modules.lazy.LazyModuleMixin):
+        raise ValueError("it is lazy; run the model once first")
+    if old._forward_hooks or old._forward_pre_hooks:
+        raise ValueError("it has hooks, which a swap would drop; register them afterwards")
+    new = make(old).train(old.training)
+    if activates:
+        new.add_module("drop", old.get_submodule("drop"))
+        new.add_module("act", old.get_submodule("act"))
+        new.register_forward_hook(_activate)
+    return new
+
+
+def _activate(layer: nn.Module, _: object, output: Tensor) -> Tensor:
+    activated: Tensor = layer.get_submodule("act")(layer.get_submodule("drop")(output))
+    return activated
+
+
+def running_statistics(old: BatchNorm) -> tuple[Tensor, Tensor]:
+    if old.running_mean is None or old.running_var is None:
         raise ValueError("it keeps no running statistics, so its predictions would change")
+    return old.running_mean, old.running_var
+
+
+@torch.no_grad()
+def hybrid(old: BatchNorm) -> HybridBatchNorm:
+    mean, variance = running_statistics(old)
     new = HybridBatchNorm(old.num_features, old.eps, device=mean.device, dtype=mean.dtype)
     new.weight, new.bias = old.weight, old.bias
+    new.alpha.requires_grad_(not is_frozen(old))
     new.global_mean.copy_(mean)
     new.running_mean.copy_(mean)
     new.global_var.copy_(variance)
     new.running_var.copy_(variance)
     return new
+
+
+def plain(old: BatchNorm) -> BatchNorm:
+    """The same layer with no activation inside, so that a hook sees the normalised values."""
+    new = _AnyBatchNorm(old.num_features, old.eps, old.momentum)
+    new.weight, new.bias = old.weight, old.bias
+    new.running_mean, new.running_var = running_statistics(old)
+    return new
+
+
+class _AnyBatchNorm(BatchNorm):
+    def _check_input_dim(self, x: Tensor) -> None:
+        pass

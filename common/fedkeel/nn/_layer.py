@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fedkeel.nn._fused import hybrid
+
 
 class HybridBatchNorm(nn.Module):
     """Normalises by a learnt mix of the batch's statistics and fixed training statistics.
@@ -56,8 +58,10 @@ class HybridBatchNorm(nn.Module):
                 f"with 2 to 5 dimensions, but got {tuple(x.shape)}"
             )
         if self.training:
-            self._needs_calibration |= torch.is_grad_enabled()
-            return self._hybrid(x)
+            if not self._needs_calibration and torch.is_grad_enabled():
+                self._needs_calibration = True
+            statistics = self.global_mean, self.global_var
+            return hybrid(x, self.weight, self.bias, self.alpha, *statistics, self.eps)
         if self._needs_calibration:
             warnings.warn(
                 "HybridBatchNorm is being evaluated with statistics from before its training; "
@@ -67,26 +71,6 @@ class HybridBatchNorm(nn.Module):
         return nn.functional.batch_norm(
             x, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps
         )
-
-    def _hybrid(self, x: Tensor) -> Tensor:
-        # Half-precision squares overflow, so the arithmetic is in float32 at least.
-        wide = x.to(torch.promote_types(x.dtype, torch.float32))
-        others = [0, *range(2, x.dim())]
-        per_channel = [-1] + [1] * (x.dim() - 2)
-        batch_mean = wide.mean(others)
-        centred = wide - batch_mean.view(per_channel)
-        batch_var = (centred * centred).mean(others)
-
-        rest = torch.sigmoid(self.alpha.to(wide.dtype))  # 1 - a, the training statistics' share
-        variance = torch.lerp(batch_var, self.global_var.to(wide.dtype), rest)
-        scale = torch.rsqrt(variance + self.eps)
-        if self.weight is not None:
-            scale = scale * self.weight
-        # x - m = (x - batch_mean) + (1 - a) (batch_mean - global_mean)
-        shift = rest * (batch_mean - self.global_mean) * scale
-        if self.bias is not None:
-            shift = shift + self.bias
-        return torch.addcmul(shift.view(per_channel), centred, scale.view(per_channel)).to(x.dtype)
 
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any

@@ -1,26 +1,35 @@
-"""What a norm may do. Its fields are its settings, under [method.<name>]."""
+"""What a norm may do."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, ClassVar
 
-from fedkeel.manifest import Channel, Manifest, Role
+from fedkeel.batch import Batch
+from fedkeel.manifest import Manifest, Role
+from fedkeel.method import ClientMethod
 from fedkeel.moments import Moments
-from fedkeel.settings import Settings
 from fedkeel.tensors import Array, Arrays
-from fedkeel.updates import Updates
+from fedkeel.training import LocalTraining
+from fedkeel.updates import Averaging, Updates
 
 if TYPE_CHECKING:
-    from torch import Tensor, nn
+    from torch import nn
 
 
-class Norm(Settings):
+class Norm(ClientMethod):
     """By default a norm leaves the model as it is, and keeps no statistics."""
 
     lr: ClassVar[float] = 0.01  # The default learning rate.
-    measures: ClassVar[bool] = False  # Whether a round has a statistics phase.
-    channels: ClassVar[tuple[Channel, ...]] = ()  # What it adds to an update.
+
+    @property
+    def measures(self) -> bool:
+        """Whether a round has a statistics phase."""
+        return False
+
+    def exchanges(self, version: int) -> bool:
+        """Whether the cohort that trains this version calls `Site.exchange`."""
+        return False
 
     # On a client.
 
@@ -33,15 +42,28 @@ class Norm(Settings):
         return {}
 
     def measured_layers(self, model: nn.Module) -> dict[str, int]:
-        """The channels of each layer that `measure` reports."""
+        """The channels of each layer whose moments are sent."""
         return {}
 
     def sample_size(self, samples: int) -> int:
         """How many of a client's samples it measures."""
         return samples
 
-    def measure(self, model: nn.Module, batches: Iterable[Tensor]) -> dict[str, Moments]:
+    def measure(self, model: nn.Module, batches: Iterable[Batch]) -> dict[str, Moments]:
         return {}
+
+    def begin(self, task: LocalTraining) -> None:
+        """Before a task's first step."""
+
+    def end(self, task: LocalTraining) -> None:
+        """After its last: put what `sends` names into `task.sent`."""
+
+    def freeze(self, model: nn.Module) -> None:
+        """Set the modes of a copy that serves as a reference during training."""
+        model.eval()
+
+    def adopt(self, model: nn.Module, batches: Iterable[Batch]) -> None:
+        """Before an evaluation on a client that has never trained, given that client's inputs."""
 
     # On the server.
 
@@ -49,22 +71,38 @@ class Norm(Settings):
         """The tensors that a measured layer must have, each with one value per channel."""
         return []
 
-    def merge(self, model: Arrays, manifest: Manifest, updates: Updates) -> dict[str, Array]:
-        """The statistics that change with a round's updates."""
+    def pool(self, parts: Sequence[Moments], averaging: Averaging) -> Moments:
+        return averaging.pool(parts)
+
+    def merge(self, model: Arrays, manifest: Manifest, version: int, updates: Updates) -> Arrays:
+        """The statistics that change with the updates to a version."""
         return {}
 
-    def advance(self, model: Arrays, pooled: Mapping[str, Moments]) -> dict[str, Array]:
-        """The statistics that change with a round's pooled moments."""
+    def advance(self, model: Arrays, version: int, pooled: Mapping[str, Moments]) -> Arrays:
+        """The statistics that change with the moments pooled under a version."""
         return {}
 
-    def serve(self, model: Arrays, pooled: Mapping[str, Moments]) -> dict[str, Array]:
+    def serve(self, model: Arrays, pooled: Mapping[str, Moments]) -> Arrays:
         """What to lay over `model` to evaluate it, given moments measured under it."""
         return {}
 
-    def from_stock(self, stock: Arrays) -> dict[str, Array]:
-        """The shared tensors of the converted model, from the state dict of a stock one."""
-        return dict(stock)
+    # In an export.
 
     def to_stock(self, served: Arrays) -> tuple[dict[str, Array], dict[str, Array]]:
         """A state dict for stock PyTorch layers, and the tensors to keep beside it."""
         return dict(served), {}
+
+    def stock_form(self, model: nn.Module) -> nn.Module:
+        """Turn a stock batch-norm model into the one that takes that state dict."""
+        return model
+
+    def adapt(
+        self, model: nn.Module, beside: Arrays, batches: Iterable[Batch]
+    ) -> dict[str, Array] | None:
+        """New running statistics for that model at a new site, or None if it has none."""
+        return None
+
+
+def layers_with(model: Iterable[str], leaf: str) -> list[str]:
+    """The paths of the layers that have a tensor called `leaf`."""
+    return [name.removesuffix(f".{leaf}") for name in model if name.endswith(f".{leaf}")]

@@ -1,34 +1,77 @@
-"""Batch normalisation (Ioffe and Szegedy, 2015), with running statistics averaged."""
+"""Batch normalisation."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
-from fedkeel.manifest import Channel, Manifest, Role
+from fedkeel.batch import Batch
+from fedkeel.manifest import Channel, Entry, Manifest, Role
+from fedkeel.method import About
 from fedkeel.norms.base import Norm
 from fedkeel.tensors import Array, Arrays
+from fedkeel.training import LocalTraining
 from fedkeel.updates import Updates
 
 if TYPE_CHECKING:
     from torch import nn
 
-# Values, not changes: a stale change could take a variance below zero, and a mix of values cannot.
-RUNNING = Channel("running", Role.STATISTIC, relative=False)
+RUNNING = Channel("running")
+STATISTICS = ("running_mean", "running_var")
 
 
-class Bn(Norm):
-    channels = (RUNNING,)
+class StockBatchNorm(Norm):
+    """For norms whose model keeps PyTorch's own layers."""
+
+    def layer_roles(self) -> Mapping[str, Role]:
+        return dict.fromkeys(STATISTICS, Role.STATISTIC)
 
     def roles(self, layer: nn.Module) -> Mapping[str, Role]:
-        from torch.nn.modules.batchnorm import _BatchNorm
+        from fedkeel.nn._convert import batch_norms
 
-        if not isinstance(layer, _BatchNorm):
-            return {}
-        return {"running_mean": Role.STATISTIC, "running_var": Role.STATISTIC}
+        return self.layer_roles() if "" in batch_norms(layer) else {}
 
-    def merge(self, model: Arrays, manifest: Manifest, updates: Updates) -> dict[str, Array]:
-        return {
-            name: (1 - updates.mass) * model[name] + updates.mean(RUNNING, name)
-            for name in manifest.names(Role.STATISTIC)
-        }
+    def adapt(self, model: nn.Module, beside: Arrays, batches: Iterable[Batch]) -> dict[str, Array]:
+        from fedkeel.nn._calibrate import calibrate_stock
+        from fedkeel.nn._convert import batch_norms
+
+        calibrate_stock(model, batches)
+        return running_statistics(batch_norms(model))
+
+
+def running_statistics(layers: Mapping[str, nn.Module]) -> dict[str, Array]:
+    return {
+        f"{name}.{leaf}": layer.get_buffer(leaf).cpu().numpy()
+        for name, layer in layers.items()
+        for leaf in STATISTICS
+    }
+
+
+class Bn(StockBatchNorm):
+    """Batch norm, with its running statistics averaged."""
+
+    about = About("Ioffe and Szegedy, ICML 2015", traffic="running statistics up")
+
+    def averages(self, version: int) -> bool:
+        """Whether the running statistics move while this version is trained."""
+        return True
+
+    def sends(self, manifest: Manifest, version: int) -> dict[str, Entry]:
+        return RUNNING.like(manifest.of(Role.STATISTIC)) if self.averages(version) else {}
+
+    def begin(self, task: LocalTraining) -> None:
+        from fedkeel.nn._convert import batch_norms
+
+        for layer in batch_norms(task.model).values():
+            layer.training = self.averages(task.version)
+
+    def end(self, task: LocalTraining) -> None:
+        from fedkeel.nn._convert import batch_norms
+
+        for name, layer in batch_norms(task.model).items() if self.averages(task.version) else ():
+            for leaf in STATISTICS:
+                task.sent[RUNNING.key(f"{name}.{leaf}")] = layer.get_buffer(leaf)
+
+    def merge(self, model: Arrays, manifest: Manifest, version: int, updates: Updates) -> Arrays:
+        names = manifest.names(Role.STATISTIC) if self.averages(version) else ()
+        return {name: updates.mix(RUNNING, name, model[name]) for name in names}

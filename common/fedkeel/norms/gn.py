@@ -1,20 +1,21 @@
-"""Group normalisation (Wu and He, 2018), and layer normalisation as its case of one group."""
+"""Group normalisation, and layer normalisation as its case of one group."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, ClassVar
 
+from fedkeel.method import About
 from fedkeel.norms.base import Norm
-from fedkeel.tensors import Array, Arrays
 
 if TYPE_CHECKING:
     from torch import nn
     from torch.nn.modules.batchnorm import _BatchNorm
 
-_RUNNING = (".running_mean", ".running_var", ".num_batches_tracked")
-
 
 class Gn(Norm):
+    """Group norm with two groups: each sample is normalised by itself."""
+
+    about = About("Wu and He, ECCV 2018", limits="each layer's channels must be even in number")
     lr = 0.005
     groups: ClassVar[int] = 2
 
@@ -30,9 +31,12 @@ class Gn(Norm):
 
         return swap_batch_norms(model, group_norm)
 
-    def from_stock(self, stock: Arrays) -> dict[str, Array]:
-        return {name: array for name, array in stock.items() if not name.endswith(_RUNNING)}
+    def stock_form(self, model: nn.Module) -> nn.Module:
+        return self.convert(model)
 
 
 class Ln(Gn):
+    """Layer norm: group norm with one group, so its scale and shift are per channel."""
+
+    about = About("Ba, Kiros and Hinton, arXiv 2016")
     groups = 1

@@ -1,26 +1,76 @@
-"""What an objective may do. Its fields are its settings, under [method.<name>]."""
+"""What an objective may do."""
 
 from __future__ import annotations
 
-from abc import abstractmethod
-from collections.abc import Callable
-from typing import TYPE_CHECKING, ClassVar
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
-from fedkeel.manifest import Channel
-from fedkeel.settings import Settings
+from fedkeel.manifest import Manifest, Role
+from fedkeel.method import ClientMethod
+from fedkeel.tensors import Array, Arrays
+from fedkeel.training import LocalTraining
+from fedkeel.updates import Updates
 
 if TYPE_CHECKING:
-    from torch import Tensor, nn
+    from torch import nn
 
 
-class Objective(Settings):
-    """Wraps the computation of one step's gradients. Clipping and the step itself follow."""
+class Closing(NamedTuple):
+    """A round that the rule has just been applied to."""
 
-    channels: ClassVar[tuple[Channel, ...]] = ()  # What it adds to an update.
+    manifest: Manifest
+    version: int  # The one that was trained.
+    before: Arrays  # Its trained tensors.
+    after: Arrays  # What the rule made of them.
+    updates: Updates
+    clients: int  # All that hold training data, drawn or not.
 
-    @abstractmethod
-    def gradients(self, model: nn.Module, loss: Callable[[], Tensor]) -> Tensor:
-        """Leave gradients on the model's parameters, and return the loss to report.
 
-        Each call of `loss` runs the model on the step's batch.
-        """
+class Objective(ClientMethod):
+    """Runs a client's training, and may keep state on the client and on the server."""
+
+    lr_scale: ClassVar[float] = 1  # Multiplies the norm's default learning rate.
+    sends_state: ClassVar[bool] = False  # Its state on the server goes down with the model.
+    trains_body_first: ClassVar[bool] = True  # Whether the first step moves more than the head.
+    overrides: ClassVar[tuple[str, ...]] = ()  # What an app may not set: "loss", "optimiser".
+
+    # On a client.
+
+    def prepare(self, model: nn.Module) -> nn.Module:
+        """Change the stock model, before the norm does."""
+        return model
+
+    def roles(self, model: nn.Module) -> Mapping[str, Role]:
+        """Roles of tensors, by their whole names, where they are not the usual ones."""
+        return {}
+
+    def train(self, task: LocalTraining) -> None:
+        for batch in task.steps():
+            task.backward(task.loss(batch))
+
+    # On the server. The state commits with each version, and its keys must hold a "/".
+
+    def init(self, weights: Arrays) -> Arrays:
+        """The first state."""
+        return {}
+
+    def broadcast(self, weights: Arrays, state: Arrays) -> Arrays:
+        """The weights that clients train from, and that the rule is applied to."""
+        return weights
+
+    def weigh(self, updates: Updates) -> Updates:
+        """The updates that the rule gets."""
+        return updates
+
+    def advance(self, state: Arrays, closing: Closing) -> tuple[Arrays, Arrays]:
+        """Tensors to lay over the rule's result, and the next state."""
+        return {}, state
+
+    # In an export.
+
+    def to_stock(self, served: dict[str, Array], manifest: Manifest) -> dict[str, Array]:
+        return served
+
+    def stock_form(self, model: nn.Module) -> nn.Module:
+        """Turn the stock model into the one that takes that state dict."""
+        return model

@@ -1,17 +1,26 @@
-"""What a rule may do. Its fields are its settings, under [method.<name>]."""
+"""What a rule may do."""
 
 from abc import abstractmethod
+from typing import ClassVar
 
-from fedkeel.settings import Settings
+from fedkeel.method import Method
 from fedkeel.tensors import Arrays
-from fedkeel.updates import Updates
+from fedkeel.updates import Centre, Updates
 
 
-class Rule(Settings):
+class Rule(Method):
     """Pure functions over the trained tensors. A rule never sees statistics.
 
     Its state commits with each model version.
     """
+
+    lr_scale: ClassVar[float] = 1  # Multiplies the norm's default learning rate.
+    has_momentum: ClassVar[bool] = False
+
+    @property
+    def centre(self) -> Centre | None:
+        """What takes the place of every weighted mean, of changes and of statistics alike."""
+        return None
 
     def init(self, weights: Arrays) -> Arrays:
         """The first state."""

@@ -1,11 +1,15 @@
-"""Federated averaging (McMahan et al., 2017)."""
+"""Federated averaging."""
 
-from fedkeel.manifest import DELTA
+from fedkeel.method import About
 from fedkeel.rules.base import Rule
 from fedkeel.tensors import Arrays
 from fedkeel.updates import Updates
 
 
 class FedAvg(Rule):
+    """Adds the clients' changes, averaged by their samples."""
+
+    about = About("McMahan, Moore, Ramage, Hampson and Agüera y Arcas, AISTATS 2017")
+
     def apply(self, weights: Arrays, state: Arrays, updates: Updates) -> tuple[Arrays, Arrays]:
-        return {name: w + updates.mean(DELTA, name) for name, w in weights.items()}, state
+        return {name: w + updates.change(name) for name, w in weights.items()}, state

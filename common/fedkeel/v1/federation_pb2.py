@@ -26,15 +26,17 @@ from fedkeel.v1 import statistics_pb2 as fedkeel_dot_v1_dot_statistics__pb2
 from fedkeel.v1 import tensor_pb2 as fedkeel_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x66\x65\x64keel/v1/federation.proto\x12\nfedkeel.v1\x1a\x1b\x66\x65\x64keel/v1/statistics.proto\x1a\x17\x66\x65\x64keel/v1/tensor.proto\"A\n\x06\x43\x61ller\x12\x12\n\nfederation\x18\x01 \x01(\t\x12\x0e\n\x06\x63lient\x18\x02 \x01(\t\x12\x13\n\x0bincarnation\x18\x03 \x01(\x06\"#\n\x0f\x44\x65scribeRequest\x12\x10\n\x08protocol\x18\x01 \x01(\r\"I\n\x10\x44\x65scribeResponse\x12\x12\n\nfederation\x18\x01 \x01(\t\x12\x10\n\x08settings\x18\x02 \x01(\t\x12\x0f\n\x07retry_s\x18\x03 \x01(\x01\"\x96\x01\n\x0bJoinRequest\x12\"\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x12.fedkeel.v1.Caller\x12&\n\x08manifest\x18\x02 \x01(\x0b\x32\x14.fedkeel.v1.Manifest\x12\x0f\n\x07samples\x18\x03 \x01(\x04\x12\x14\n\x0ctest_samples\x18\x04 \x01(\x04\x12\x14\n\x0cstored_tasks\x18\x05 \x03(\x04\"\x0e\n\x0cJoinResponse\"I\n\x0bPollRequest\x12\"\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x12.fedkeel.v1.Caller\x12\x16\n\x0eundecided_task\x18\x02 \x01(\x04\"X\n\x04Task\x12\n\n\x02id\x18\x01 \x01(\x04\x12\"\n\x04kind\x18\x02 \x01(\x0e\x32\x14.fedkeel.v1.TaskKind\x12\x0f\n\x07version\x18\x03 \x01(\x04\x12\x0f\n\x07\x62undles\x18\x04 \x03(\t\"7\n\x07Verdict\x12\x14\n\x0c\x61pplied_task\x18\x01 \x01(\x04\x12\x16\n\x0eundecided_task\x18\x02 \x01(\x04\"b\n\x0cPollResponse\x12$\n\x07verdict\x18\x01 \x01(\x0b\x32\x13.fedkeel.v1.Verdict\x12\x1e\n\x04task\x18\x02 \x01(\x0b\x32\x10.fedkeel.v1.Task\x12\x0c\n\x04over\x18\x03 \x01(\x08\"R\n\x0c\x46\x65tchRequest\x12\"\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x12.fedkeel.v1.Caller\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\x12\x0e\n\x06offset\x18\x03 \x01(\x04\"a\n\rFetchResponse\x12$\n\x06\x62undle\x18\x01 \x01(\x0b\x32\x12.fedkeel.v1.BundleH\x00\x12\"\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x11.fedkeel.v1.ChunkH\x00\x42\x06\n\x04part\"w\n\x17SubmitStatisticsRequest\x12\"\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x12.fedkeel.v1.Caller\x12\x0c\n\x04task\x18\x02 \x01(\x04\x12*\n\nstatistics\x18\x03 \x01(\x0b\x32\x16.fedkeel.v1.Statistics\"\x1a\n\x18SubmitStatisticsResponse\"|\n\x05Offer\x12\"\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x12.fedkeel.v1.Caller\x12\x0c\n\x04task\x18\x02 \x01(\x04\x12\x0f\n\x07version\x18\x03 \x01(\x04\x12\"\n\x06\x62undle\x18\x04 \x01(\x0b\x32\x12.fedkeel.v1.Bundle\x12\x0c\n\x04loss\x18\x05 \x01(\x01\"e\n\x13SubmitUpdateRequest\x12\"\n\x05offer\x18\x01 \x01(\x0b\x32\x11.fedkeel.v1.OfferH\x00\x12\"\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x11.fedkeel.v1.ChunkH\x00\x42\x06\n\x04part\"<\n\x14SubmitUpdateResponse\x12\x0e\n\x06offset\x18\x01 \x01(\x04\x12\x14\n\x0c\x61\x63knowledged\x18\x02 \x01(\x08\"{\n\x17SubmitEvaluationRequest\x12\"\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x12.fedkeel.v1.Caller\x12\x0c\n\x04task\x18\x02 \x01(\x04\x12\x0f\n\x07samples\x18\x03 \x01(\x04\x12\x0f\n\x07\x63orrect\x18\x04 \x01(\x04\x12\x0c\n\x04loss\x18\x05 \x01(\x01\"\x1a\n\x18SubmitEvaluationResponse\"S\n\x0f\x46\x61ilTaskRequest\x12\"\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x12.fedkeel.v1.Caller\x12\x0c\n\x04task\x18\x02 \x01(\x04\x12\x0e\n\x06reason\x18\x03 \x01(\t\"\x12\n\x10\x46\x61ilTaskResponse\"9\n\x05Pulse\x12\"\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x12.fedkeel.v1.Caller\x12\x0c\n\x04task\x18\x02 \x01(\x04\"5\n\x10HeartbeatRequest\x12!\n\x06pulses\x18\x01 \x03(\x0b\x32\x11.fedkeel.v1.Pulse\"<\n\x11HeartbeatResponse\x12\x13\n\x0b\x65nded_tasks\x18\x01 \x03(\x04\x12\x12\n\ninterval_s\x18\x02 \x01(\x01\"2\n\x0cLeaveRequest\x12\"\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x12.fedkeel.v1.Caller\"\x0f\n\rLeaveResponse*\x88\x01\n\x08TaskKind\x12\x19\n\x15TASK_KIND_UNSPECIFIED\x10\x00\x12\x15\n\x11TASK_KIND_INITIAL\x10\x01\x12\x18\n\x14TASK_KIND_STATISTICS\x10\x02\x12\x16\n\x12TASK_KIND_TRAINING\x10\x03\x12\x18\n\x14TASK_KIND_EVALUATION\x10\x04\x32\xf4\x05\n\x11\x46\x65\x64\x65rationService\x12\x45\n\x08\x44\x65scribe\x12\x1b.fedkeel.v1.DescribeRequest\x1a\x1c.fedkeel.v1.DescribeResponse\x12\x39\n\x04Join\x12\x17.fedkeel.v1.JoinRequest\x1a\x18.fedkeel.v1.JoinResponse\x12\x39\n\x04Poll\x12\x17.fedkeel.v1.PollRequest\x1a\x18.fedkeel.v1.PollResponse\x12>\n\x05\x46\x65tch\x12\x18.fedkeel.v1.FetchRequest\x1a\x19.fedkeel.v1.FetchResponse0\x01\x12]\n\x10SubmitStatistics\x12#.fedkeel.v1.SubmitStatisticsRequest\x1a$.fedkeel.v1.SubmitStatisticsResponse\x12U\n\x0cSubmitUpdate\x12\x1f.fedkeel.v1.SubmitUpdateRequest\x1a .fedkeel.v1.SubmitUpdateResponse(\x01\x30\x01\x12]\n\x10SubmitEvaluation\x12#.fedkeel.v1.SubmitEvaluationRequest\x1a$.fedkeel.v1.SubmitEvaluationResponse\x12\x45\n\x08\x46\x61ilTask\x12\x1b.fedkeel.v1.FailTaskRequest\x1a\x1c.fedkeel.v1.FailTaskResponse\x12H\n\tHeartbeat\x12\x1c.fedkeel.v1.HeartbeatRequest\x1a\x1d.fedkeel.v1.HeartbeatResponse\x12<\n\x05Leave\x12\x18.fedkeel.v1.LeaveRequest\x1a\x19.fedkeel.v1.LeaveResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x66\x65\x64keel/v1/federation.proto\x12\nfedkeel.v1\x1a\x1b\x66\x65\x64keel/v1/statistics.proto\x1a\x17\x66\x65\x64keel/v1/tensor.proto\"A\n\x06\x43\x61ller\x12\x12\n\nfederation\x18\x01 \x01(\t\x12\x0e\n\x06\x63lient\x18\x02 \x01(\t\x12\x13\n\x0bincarnation\x18\x03 \x01(\x06\"#\n\x0f\x44\x65scribeRequest\x12\x10\n\x08protocol\x18\x01 \x01(\r\"I\n\x10\x44\x65scribeResponse\x12\x12\n\nfederation\x18\x01 \x01(\t\x12\x10\n\x08settings\x18\x02 \x01(\t\x12\x0f\n\x07retry_s\x18\x03 \x01(\x01\"\x96\x01\n\x0bJoinRequest\x12\"\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x12.fedkeel.v1.Caller\x12&\n\x08manifest\x18\x02 \x01(\x0b\x32\x14.fedkeel.v1.Manifest\x12\x0f\n\x07samples\x18\x03 \x01(\x04\x12\x14\n\x0ctest_samples\x18\x04 \x01(\x04\x12\x14\n\x0cstored_tasks\x18\x05 \x03(\x04\"\x0e\n\x0cJoinResponse\"I\n\x0bPollRequest\x12\"\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x12.fedkeel.v1.Caller\x12\x16\n\x0eundecided_task\x18\x02 \x01(\x04\"X\n\x04Task\x12\n\n\x02id\x18\x01 \x01(\x04\x12\"\n\x04kind\x18\x02 \x01(\x0e\x32\x14.fedkeel.v1.TaskKind\x12\x0f\n\x07version\x18\x03 \x01(\x04\x12\x0f\n\x07\x62undles\x18\x04 \x03(\t\"7\n\x07Verdict\x12\x14\n\x0c\x61pplied_task\x18\x01 \x01(\x04\x12\x16\n\x0eundecided_task\x18\x02 \x01(\x04\"b\n\x0cPollResponse\x12$\n\x07verdict\x18\x01 \x01(\x0b\x32\x13.fedkeel.v1.Verdict\x12\x1e\n\x04task\x18\x02 \x01(\x0b\x32\x10.fedkeel.v1.Task\x12\x0c\n\x04over\x18\x03 \x01(\x08\"R\n\x0c\x46\x65tchRequest\x12\"\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x12.fedkeel.v1.Caller\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\x12\x0e\n\x06offset\x18\x03 \x01(\x04\"a\n\rFetchResponse\x12$\n\x06\x62undle\x18\x01 \x01(\x0b\x32\x12.fedkeel.v1.BundleH\x00\x12\"\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x11.fedkeel.v1.ChunkH\x00\x42\x06\n\x04part\"w\n\x17SubmitStatisticsRequest\x12\"\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x12.fedkeel.v1.Caller\x12\x0c\n\x04task\x18\x02 \x01(\x04\x12*\n\nstatistics\x18\x03 \x01(\x0b\x32\x16.fedkeel.v1.Statistics\"\x1a\n\x18SubmitStatisticsResponse\"|\n\x05Offer\x12\"\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x12.fedkeel.v1.Caller\x12\x0c\n\x04task\x18\x02 \x01(\x04\x12\x0f\n\x07version\x18\x03 \x01(\x04\x12\"\n\x06\x62undle\x18\x04 \x01(\x0b\x32\x12.fedkeel.v1.Bundle\x12\x0c\n\x04loss\x18\x05 \x01(\x01\"e\n\x13SubmitUpdateRequest\x12\"\n\x05offer\x18\x01 \x01(\x0b\x32\x11.fedkeel.v1.OfferH\x00\x12\"\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x11.fedkeel.v1.ChunkH\x00\x42\x06\n\x04part\"<\n\x14SubmitUpdateResponse\x12\x0e\n\x06offset\x18\x01 \x01(\x04\x12\x14\n\x0c\x61\x63knowledged\x18\x02 \x01(\x08\"n\n\x0f\x45xchangeRequest\x12\"\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x12.fedkeel.v1.Caller\x12\x0c\n\x04task\x18\x02 \x01(\x04\x12\x0c\n\x04step\x18\x03 \x01(\r\x12\x0b\n\x03key\x18\x04 \x01(\t\x12\x0e\n\x06values\x18\x05 \x03(\x01\"3\n\x10\x45xchangeResponse\x12\x0f\n\x07members\x18\x01 \x01(\r\x12\x0e\n\x06values\x18\x02 \x03(\x01\"\xda\x01\n\x17SubmitEvaluationRequest\x12\"\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x12.fedkeel.v1.Caller\x12\x0c\n\x04task\x18\x02 \x01(\x04\x12\x0f\n\x07samples\x18\x03 \x01(\x04\x12\x0c\n\x04loss\x18\x04 \x01(\x01\x12?\n\x06totals\x18\x05 \x03(\x0b\x32/.fedkeel.v1.SubmitEvaluationRequest.TotalsEntry\x1a-\n\x0bTotalsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\x1a\n\x18SubmitEvaluationResponse\"S\n\x0f\x46\x61ilTaskRequest\x12\"\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x12.fedkeel.v1.Caller\x12\x0c\n\x04task\x18\x02 \x01(\x04\x12\x0e\n\x06reason\x18\x03 \x01(\t\"\x12\n\x10\x46\x61ilTaskResponse\"9\n\x05Pulse\x12\"\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x12.fedkeel.v1.Caller\x12\x0c\n\x04task\x18\x02 \x01(\x04\"5\n\x10HeartbeatRequest\x12!\n\x06pulses\x18\x01 \x03(\x0b\x32\x11.fedkeel.v1.Pulse\"<\n\x11HeartbeatResponse\x12\x13\n\x0b\x65nded_tasks\x18\x01 \x03(\x04\x12\x12\n\ninterval_s\x18\x02 \x01(\x01\"2\n\x0cLeaveRequest\x12\"\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x12.fedkeel.v1.Caller\"\x0f\n\rLeaveResponse*\x88\x01\n\x08TaskKind\x12\x19\n\x15TASK_KIND_UNSPECIFIED\x10\x00\x12\x15\n\x11TASK_KIND_INITIAL\x10\x01\x12\x18\n\x14TASK_KIND_STATISTICS\x10\x02\x12\x16\n\x12TASK_KIND_TRAINING\x10\x03\x12\x18\n\x14TASK_KIND_EVALUATION\x10\x04\x32\xbb\x06\n\x11\x46\x65\x64\x65rationService\x12\x45\n\x08\x44\x65scribe\x12\x1b.fedkeel.v1.DescribeRequest\x1a\x1c.fedkeel.v1.DescribeResponse\x12\x39\n\x04Join\x12\x17.fedkeel.v1.JoinRequest\x1a\x18.fedkeel.v1.JoinResponse\x12\x39\n\x04Poll\x12\x17.fedkeel.v1.PollRequest\x1a\x18.fedkeel.v1.PollResponse\x12>\n\x05\x46\x65tch\x12\x18.fedkeel.v1.FetchRequest\x1a\x19.fedkeel.v1.FetchResponse0\x01\x12]\n\x10SubmitStatistics\x12#.fedkeel.v1.SubmitStatisticsRequest\x1a$.fedkeel.v1.SubmitStatisticsResponse\x12U\n\x0cSubmitUpdate\x12\x1f.fedkeel.v1.SubmitUpdateRequest\x1a .fedkeel.v1.SubmitUpdateResponse(\x01\x30\x01\x12\x45\n\x08\x45xchange\x12\x1b.fedkeel.v1.ExchangeRequest\x1a\x1c.fedkeel.v1.ExchangeResponse\x12]\n\x10SubmitEvaluation\x12#.fedkeel.v1.SubmitEvaluationRequest\x1a$.fedkeel.v1.SubmitEvaluationResponse\x12\x45\n\x08\x46\x61ilTask\x12\x1b.fedkeel.v1.FailTaskRequest\x1a\x1c.fedkeel.v1.FailTaskResponse\x12H\n\tHeartbeat\x12\x1c.fedkeel.v1.HeartbeatRequest\x1a\x1d.fedkeel.v1.HeartbeatResponse\x12<\n\x05Leave\x12\x18.fedkeel.v1.LeaveRequest\x1a\x19.fedkeel.v1.LeaveResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'fedkeel.v1.federation_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_TASKKIND']._serialized_start=1894
-  _globals['_TASKKIND']._serialized_end=2030
+  _globals['_SUBMITEVALUATIONREQUEST_TOTALSENTRY']._loaded_options = None
+  _globals['_SUBMITEVALUATIONREQUEST_TOTALSENTRY']._serialized_options = b'8\001'
+  _globals['_TASKKIND']._serialized_start=2155
+  _globals['_TASKKIND']._serialized_end=2291
   _globals['_CALLER']._serialized_start=97
   _globals['_CALLER']._serialized_end=162
   _globals['_DESCRIBEREQUEST']._serialized_start=164
@@ -67,24 +69,30 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SUBMITUPDATEREQUEST']._serialized_end=1326
   _globals['_SUBMITUPDATERESPONSE']._serialized_start=1328
   _globals['_SUBMITUPDATERESPONSE']._serialized_end=1388
-  _globals['_SUBMITEVALUATIONREQUEST']._serialized_start=1390
-  _globals['_SUBMITEVALUATIONREQUEST']._serialized_end=1513
-  _globals['_SUBMITEVALUATIONRESPONSE']._serialized_start=1515
-  _globals['_SUBMITEVALUATIONRESPONSE']._serialized_end=1541
-  _globals['_FAILTASKREQUEST']._serialized_start=1543
-  _globals['_FAILTASKREQUEST']._serialized_end=1626
-  _globals['_FAILTASKRESPONSE']._serialized_start=1628
-  _globals['_FAILTASKRESPONSE']._serialized_end=1646
-  _globals['_PULSE']._serialized_start=1648
-  _globals['_PULSE']._serialized_end=1705
-  _globals['_HEARTBEATREQUEST']._serialized_start=1707
-  _globals['_HEARTBEATREQUEST']._serialized_end=1760
-  _globals['_HEARTBEATRESPONSE']._serialized_start=1762
-  _globals['_HEARTBEATRESPONSE']._serialized_end=1822
-  _globals['_LEAVEREQUEST']._serialized_start=1824
-  _globals['_LEAVEREQUEST']._serialized_end=1874
-  _globals['_LEAVERESPONSE']._serialized_start=1876
-  _globals['_LEAVERESPONSE']._serialized_end=1891
-  _globals['_FEDERATIONSERVICE']._serialized_start=2033
-  _globals['_FEDERATIONSERVICE']._serialized_end=2789
+  _globals['_EXCHANGEREQUEST']._serialized_start=1390
+  _globals['_EXCHANGEREQUEST']._serialized_end=1500
+  _globals['_EXCHANGERESPONSE']._serialized_start=1502
+  _globals['_EXCHANGERESPONSE']._serialized_end=1553
+  _globals['_SUBMITEVALUATIONREQUEST']._serialized_start=1556
+  _globals['_SUBMITEVALUATIONREQUEST']._serialized_end=1774
+  _globals['_SUBMITEVALUATIONREQUEST_TOTALSENTRY']._serialized_start=1729
+  _globals['_SUBMITEVALUATIONREQUEST_TOTALSENTRY']._serialized_end=1774
+  _globals['_SUBMITEVALUATIONRESPONSE']._serialized_start=1776
+  _globals['_SUBMITEVALUATIONRESPONSE']._serialized_end=1802
+  _globals['_FAILTASKREQUEST']._serialized_start=1804
+  _globals['_FAILTASKREQUEST']._serialized_end=1887
+  _globals['_FAILTASKRESPONSE']._serialized_start=1889
+  _globals['_FAILTASKRESPONSE']._serialized_end=1907
+  _globals['_PULSE']._serialized_start=1909
+  _globals['_PULSE']._serialized_end=1966
+  _globals['_HEARTBEATREQUEST']._serialized_start=1968
+  _globals['_HEARTBEATREQUEST']._serialized_end=2021
+  _globals['_HEARTBEATRESPONSE']._serialized_start=2023
+  _globals['_HEARTBEATRESPONSE']._serialized_end=2083
+  _globals['_LEAVEREQUEST']._serialized_start=2085
+  _globals['_LEAVEREQUEST']._serialized_end=2135
+  _globals['_LEAVERESPONSE']._serialized_start=2137
+  _globals['_LEAVERESPONSE']._serialized_end=2152
+  _globals['_FEDERATIONSERVICE']._serialized_start=2294
+  _globals['_FEDERATIONSERVICE']._serialized_end=3121
 # @@protoc_insertion_point(module_scope)

@@ -30,7 +30,9 @@ class _TaskKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumT
     TASK_KIND_UNSPECIFIED: _TaskKind.ValueType  # 0
     """Never valid."""
     TASK_KIND_INITIAL: _TaskKind.ValueType  # 1
-    """Build the model from the seed, and submit all but its personal tensors with SubmitUpdate."""
+    """Build the model from the seed, and submit all but its personal tensors with SubmitUpdate. If
+    the task names a bundle, load that into the stock model first, and submit all the tensors.
+    """
     TASK_KIND_STATISTICS: _TaskKind.ValueType  # 2
     """Measure moments under frozen weights, and call SubmitStatistics."""
     TASK_KIND_TRAINING: _TaskKind.ValueType  # 3
@@ -44,7 +46,9 @@ class TaskKind(_TaskKind, metaclass=_TaskKindEnumTypeWrapper):
 TASK_KIND_UNSPECIFIED: TaskKind.ValueType  # 0
 """Never valid."""
 TASK_KIND_INITIAL: TaskKind.ValueType  # 1
-"""Build the model from the seed, and submit all but its personal tensors with SubmitUpdate."""
+"""Build the model from the seed, and submit all but its personal tensors with SubmitUpdate. If
+the task names a bundle, load that into the stock model first, and submit all the tensors.
+"""
 TASK_KIND_STATISTICS: TaskKind.ValueType  # 2
 """Measure moments under frozen weights, and call SubmitStatistics."""
 TASK_KIND_TRAINING: TaskKind.ValueType  # 3
@@ -224,7 +228,7 @@ class Task(google.protobuf.message.Message):
     @property
     def bundles(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Digests of the bundles that make up the model. Load them in order: a later one replaces some
-        statistics of an earlier one.
+        statistics of an earlier one. A tensor with a "/" in its name is the objective's state.
         """
 
     def __init__(
@@ -486,27 +490,110 @@ class SubmitUpdateResponse(google.protobuf.message.Message):
 global___SubmitUpdateResponse = SubmitUpdateResponse
 
 @typing.final
-class SubmitEvaluationRequest(google.protobuf.message.Message):
-    """Returns a score."""
+class ExchangeRequest(google.protobuf.message.Message):
+    """One client's part of an average."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     CALLER_FIELD_NUMBER: builtins.int
     TASK_FIELD_NUMBER: builtins.int
+    STEP_FIELD_NUMBER: builtins.int
+    KEY_FIELD_NUMBER: builtins.int
+    VALUES_FIELD_NUMBER: builtins.int
+    task: builtins.int
+    """Its training task."""
+    step: builtins.int
+    """How many averages the task has had so far."""
+    key: builtins.str
+    """What the values are, in at most 300 characters. All members must give the same."""
+    @property
+    def caller(self) -> global___Caller:
+        """Who gives."""
+
+    @property
+    def values(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """Finite, at most 65,536, and as many as the other members give."""
+
+    def __init__(
+        self,
+        *,
+        caller: global___Caller | None = ...,
+        task: builtins.int = ...,
+        step: builtins.int = ...,
+        key: builtins.str = ...,
+        values: collections.abc.Iterable[builtins.float] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["caller", b"caller"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["caller", b"caller", "key", b"key", "step", b"step", "task", b"task", "values", b"values"]) -> None: ...
+
+global___ExchangeRequest = ExchangeRequest
+
+@typing.final
+class ExchangeResponse(google.protobuf.message.Message):
+    """An average, or the news that it is not ready."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MEMBERS_FIELD_NUMBER: builtins.int
+    VALUES_FIELD_NUMBER: builtins.int
+    members: builtins.int
+    """How many clients were averaged. If it is 0, repeat the call."""
+    @property
+    def values(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """Their values' average, weighted by samples or, under a robust rule, by that rule."""
+
+    def __init__(
+        self,
+        *,
+        members: builtins.int = ...,
+        values: collections.abc.Iterable[builtins.float] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["members", b"members", "values", b"values"]) -> None: ...
+
+global___ExchangeResponse = ExchangeResponse
+
+@typing.final
+class SubmitEvaluationRequest(google.protobuf.message.Message):
+    """Returns a score."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class TotalsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    CALLER_FIELD_NUMBER: builtins.int
+    TASK_FIELD_NUMBER: builtins.int
     SAMPLES_FIELD_NUMBER: builtins.int
-    CORRECT_FIELD_NUMBER: builtins.int
     LOSS_FIELD_NUMBER: builtins.int
+    TOTALS_FIELD_NUMBER: builtins.int
     task: builtins.int
     """The evaluation task."""
     samples: builtins.int
     """Samples scored, from 1 to the test samples that the client joined with."""
-    correct: builtins.int
-    """Samples classified correctly."""
     loss: builtins.float
     """The mean loss over those samples: finite."""
     @property
     def caller(self) -> global___Caller:
         """Who evaluated."""
+
+    @property
+    def totals(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
+        """At most 16 metrics, each summed over those samples, and finite. A name is 1 to 32 letters,
+        digits and underscores. "accuracy" is the number classified correctly.
+        """
 
     def __init__(
         self,
@@ -514,11 +601,11 @@ class SubmitEvaluationRequest(google.protobuf.message.Message):
         caller: global___Caller | None = ...,
         task: builtins.int = ...,
         samples: builtins.int = ...,
-        correct: builtins.int = ...,
         loss: builtins.float = ...,
+        totals: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["caller", b"caller"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["caller", b"caller", "correct", b"correct", "loss", b"loss", "samples", b"samples", "task", b"task"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["caller", b"caller", "loss", b"loss", "samples", b"samples", "task", b"task", "totals", b"totals"]) -> None: ...
 
 global___SubmitEvaluationRequest = SubmitEvaluationRequest
 

@@ -70,6 +70,11 @@ class FederationServiceStub(object):
                 request_serializer=fedkeel_dot_v1_dot_federation__pb2.SubmitUpdateRequest.SerializeToString,
                 response_deserializer=fedkeel_dot_v1_dot_federation__pb2.SubmitUpdateResponse.FromString,
                 _registered_method=True)
+        self.Exchange = channel.unary_unary(
+                '/fedkeel.v1.FederationService/Exchange',
+                request_serializer=fedkeel_dot_v1_dot_federation__pb2.ExchangeRequest.SerializeToString,
+                response_deserializer=fedkeel_dot_v1_dot_federation__pb2.ExchangeResponse.FromString,
+                _registered_method=True)
         self.SubmitEvaluation = channel.unary_unary(
                 '/fedkeel.v1.FederationService/SubmitEvaluation',
                 request_serializer=fedkeel_dot_v1_dot_federation__pb2.SubmitEvaluationRequest.SerializeToString,
@@ -152,6 +157,16 @@ class FederationServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Exchange(self, request, context):
+        """Gives values to be averaged over the cohort, in the middle of a training task, and waits up to
+        25 s for the average. The first average fixes the members; if one of them drops out before the
+        last, all their tasks end and the round is tried again.
+        Errors: UNKNOWN_TASK, TASK_ENDED, INVALID.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def SubmitEvaluation(self, request, context):
         """Returns the result of an evaluation task.
         Errors: UNKNOWN_TASK, TASK_ENDED, CONFLICT, INVALID.
@@ -214,6 +229,11 @@ def add_FederationServiceServicer_to_server(servicer, server):
                     servicer.SubmitUpdate,
                     request_deserializer=fedkeel_dot_v1_dot_federation__pb2.SubmitUpdateRequest.FromString,
                     response_serializer=fedkeel_dot_v1_dot_federation__pb2.SubmitUpdateResponse.SerializeToString,
+            ),
+            'Exchange': grpc.unary_unary_rpc_method_handler(
+                    servicer.Exchange,
+                    request_deserializer=fedkeel_dot_v1_dot_federation__pb2.ExchangeRequest.FromString,
+                    response_serializer=fedkeel_dot_v1_dot_federation__pb2.ExchangeResponse.SerializeToString,
             ),
             'SubmitEvaluation': grpc.unary_unary_rpc_method_handler(
                     servicer.SubmitEvaluation,
@@ -404,6 +424,33 @@ class FederationService(object):
             '/fedkeel.v1.FederationService/SubmitUpdate',
             fedkeel_dot_v1_dot_federation__pb2.SubmitUpdateRequest.SerializeToString,
             fedkeel_dot_v1_dot_federation__pb2.SubmitUpdateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Exchange(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/fedkeel.v1.FederationService/Exchange',
+            fedkeel_dot_v1_dot_federation__pb2.ExchangeRequest.SerializeToString,
+            fedkeel_dot_v1_dot_federation__pb2.ExchangeResponse.FromString,
             options,
             channel_credentials,
             insecure,

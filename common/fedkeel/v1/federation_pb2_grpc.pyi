@@ -78,6 +78,16 @@ class FederationServiceStub:
     DAMAGED_TRANSFER.
     """
 
+    Exchange: grpc.UnaryUnaryMultiCallable[
+        fedkeel.v1.federation_pb2.ExchangeRequest,
+        fedkeel.v1.federation_pb2.ExchangeResponse,
+    ]
+    """Gives values to be averaged over the cohort, in the middle of a training task, and waits up to
+    25 s for the average. The first average fixes the members; if one of them drops out before the
+    last, all their tasks end and the round is tried again.
+    Errors: UNKNOWN_TASK, TASK_ENDED, INVALID.
+    """
+
     SubmitEvaluation: grpc.UnaryUnaryMultiCallable[
         fedkeel.v1.federation_pb2.SubmitEvaluationRequest,
         fedkeel.v1.federation_pb2.SubmitEvaluationResponse,
@@ -164,6 +174,16 @@ class FederationServiceAsyncStub:
     sends chunks and closes its side, and the server acknowledges.
     Errors: STATISTICS_REQUIRED, UNKNOWN_TASK, TASK_ENDED, STALE, CONFLICT, INVALID,
     DAMAGED_TRANSFER.
+    """
+
+    Exchange: grpc.aio.UnaryUnaryMultiCallable[
+        fedkeel.v1.federation_pb2.ExchangeRequest,
+        fedkeel.v1.federation_pb2.ExchangeResponse,
+    ]
+    """Gives values to be averaged over the cohort, in the middle of a training task, and waits up to
+    25 s for the average. The first average fixes the members; if one of them drops out before the
+    last, all their tasks end and the round is tried again.
+    Errors: UNKNOWN_TASK, TASK_ENDED, INVALID.
     """
 
     SubmitEvaluation: grpc.aio.UnaryUnaryMultiCallable[
@@ -264,6 +284,18 @@ class FederationServiceServicer(metaclass=abc.ABCMeta):
         sends chunks and closes its side, and the server acknowledges.
         Errors: STATISTICS_REQUIRED, UNKNOWN_TASK, TASK_ENDED, STALE, CONFLICT, INVALID,
         DAMAGED_TRANSFER.
+        """
+
+    @abc.abstractmethod
+    def Exchange(
+        self,
+        request: fedkeel.v1.federation_pb2.ExchangeRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[fedkeel.v1.federation_pb2.ExchangeResponse, collections.abc.Awaitable[fedkeel.v1.federation_pb2.ExchangeResponse]]:
+        """Gives values to be averaged over the cohort, in the middle of a training task, and waits up to
+        25 s for the average. The first average fixes the members; if one of them drops out before the
+        last, all their tasks end and the round is tried again.
+        Errors: UNKNOWN_TASK, TASK_ENDED, INVALID.
         """
 
     @abc.abstractmethod

@@ -68,7 +68,7 @@ class Statistics(google.protobuf.message.Message):
     """
     @property
     def layers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___LayerMoments]:
-        """One entry for each measured layer of the manifest."""
+        """One entry for each measured layer of the manifest that the samples reached."""
 
     def __init__(
         self,

@@ -78,13 +78,13 @@ class _RoleEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeW
     ROLE_TRAINED: _Role.ValueType  # 1
     """Learnt by gradient. Clients send its change, on the channel "delta"."""
     ROLE_STATISTIC: _Role.ValueType  # 2
-    """A normalisation statistic, which never passes through the server's rule. Under the norm "bn",
-    clients send its new value, on the channel "running".
+    """A normalisation statistic, which never passes through the server's optimiser. Under the norm
+    "bn", clients send its new value, on the channel "running".
     """
     ROLE_PERSONAL: _Role.ValueType  # 3
     """Stays on its client, and never travels."""
     ROLE_CONSTANT: _Role.ValueType  # 4
-    """Keeps its first value."""
+    """Is not trained. Constants are a bundle of their own, which a client fetches once."""
 
 class Role(_Role, metaclass=_RoleEnumTypeWrapper):
     """What a federation does with a tensor."""
@@ -94,13 +94,13 @@ ROLE_UNSPECIFIED: Role.ValueType  # 0
 ROLE_TRAINED: Role.ValueType  # 1
 """Learnt by gradient. Clients send its change, on the channel "delta"."""
 ROLE_STATISTIC: Role.ValueType  # 2
-"""A normalisation statistic, which never passes through the server's rule. Under the norm "bn",
-clients send its new value, on the channel "running".
+"""A normalisation statistic, which never passes through the server's optimiser. Under the norm
+"bn", clients send its new value, on the channel "running".
 """
 ROLE_PERSONAL: Role.ValueType  # 3
 """Stays on its client, and never travels."""
 ROLE_CONSTANT: Role.ValueType  # 4
-"""Keeps its first value."""
+"""Is not trained. Constants are a bundle of their own, which a client fetches once."""
 global___Role = Role
 
 @typing.final
@@ -211,7 +211,7 @@ global___ManifestEntry = ManifestEntry
 
 @typing.final
 class MeasuredLayer(google.protobuf.message.Message):
-    """A layer whose input is measured in the statistics phase."""
+    """A layer whose input is measured."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -237,8 +237,28 @@ class Manifest(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class AliasesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     ENTRIES_FIELD_NUMBER: builtins.int
     LAYERS_FIELD_NUMBER: builtins.int
+    HEAD_FIELD_NUMBER: builtins.int
+    ALIASES_FIELD_NUMBER: builtins.int
+    head: builtins.str
+    """The path of the last linear layer, if there is one."""
     @property
     def entries(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ManifestEntry]:
         """Every tensor of the state dict."""
@@ -247,12 +267,18 @@ class Manifest(google.protobuf.message.Message):
     def layers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___MeasuredLayer]:
         """The measured layers; empty if the norm measures nothing."""
 
+    @property
+    def aliases(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """Further names of tensors that the model holds twice, each with the name of its entry."""
+
     def __init__(
         self,
         *,
         entries: collections.abc.Iterable[global___ManifestEntry] | None = ...,
         layers: collections.abc.Iterable[global___MeasuredLayer] | None = ...,
+        head: builtins.str = ...,
+        aliases: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["entries", b"entries", "layers", b"layers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["aliases", b"aliases", "entries", b"entries", "head", b"head", "layers", b"layers"]) -> None: ...
 
 global___Manifest = Manifest

@@ -1,0 +1,50 @@
+"""Your own model, data and loss. docs/own-model.md is the guide. This loads without torch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+    from torch.optim import Optimizer
+    from torch.utils.data import Dataset
+
+    Datasets = Dataset[Any] | tuple[Dataset[Any] | None, Dataset[Any] | None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """What the federation's file says under [model]. It is the same on every device."""
+
+    classes: Sequence[str] = ()
+    features: Sequence[str] = ()
+    image_size: int = 32
+    settings: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class App:
+    """Every part is optional. It runs on the device alone, and no part of it is ever sent.
+
+    Attributes:
+        model: builds the model, with stock batch norm. Default: the one that `model.name` names.
+        data: gives a training Dataset, or a pair of training and test Datasets, of which either
+            may be None. Default: the built-in readers of image folders and tables.
+        loss: the mean loss of a batch, from (output, target). Default: cross-entropy.
+        optimiser: from (parameters, this round's learning rate). Default: SGD.
+        metrics: each gives, from (output, target), values whose mean is the batch's score.
+            Default: accuracy, if the targets are class numbers.
+        unpack: splits a collated batch into (inputs, target). Inputs that are a tuple, list or
+            dict become the model's arguments. Default: a tuple's last item is the target; so is
+            a dict's "target", "label", "labels", "y" or "mask".
+    """
+
+    model: Callable[[Setup], nn.Module] | None = None
+    data: Callable[[Path, Setup], Datasets] | None = None
+    loss: Callable[[Any, Any], Tensor] | None = None
+    optimiser: Callable[[list[nn.Parameter], float], Optimizer] | None = None
+    metrics: Mapping[str, Callable[[Any, Any], Tensor | float]] | None = None
+    unpack: Callable[[Any], tuple[Any, Any]] | None = None

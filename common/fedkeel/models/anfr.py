@@ -1,0 +1,61 @@
+"""ANFR (Siomos, Passerat-Palmbach and Tarroni, TMLR 2025): a ResNet-50 with no norm layers.
+
+Standardised convolutions keep its variances steady, and channel attention damps the channels on
+which clients disagree.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+    from fedkeel.config import Model
+
+_KAPPA, _EPS = 1.71396, 1e-5  # Kappa undoes what a ReLU takes from the variance.
+_ALPHA = 0.2  # The branch's weight, so each block adds its square to the variance.
+_STAGES = ((3, 256), (4, 512), (6, 1024), (3, 2048))
+
+
+def anfr(settings: Model) -> nn.Module:
+    from torch import nn
+
+    from fedkeel.nn._standardise import standardise
+
+    def conv(before: int, after: int, side: int, stride: int = 1, gain: float = 1) -> nn.Module:
+        layer = nn.Conv2d(before, after, side, stride, side // 2)
+        nn.init.kaiming_normal_(layer.weight, nonlinearity="linear")
+        nn.init.zeros_(layer.get_parameter("bias"))
+        standardise(layer, _KAPPA, _EPS, gain)
+        return layer
+
+    class Block(nn.Module):
+        def __init__(self, before: int, after: int, stride: int, variance: float) -> None:
+            super().__init__()
+            self.scale, middle = variance**-0.5, after // 4
+            self.branch = nn.Sequential(
+                *(conv(before, middle, 1), nn.ReLU(), conv(middle, middle, 3, stride), nn.ReLU()),
+                conv(middle, after, 1, gain=0),
+            )
+            self.attention = nn.Sequential(
+                nn.Linear(after, after // 16), nn.ReLU(), nn.Linear(after // 16, after)
+            )
+            pool = nn.AvgPool2d(stride, ceil_mode=True, count_include_pad=False)
+            self.shortcut = nn.Sequential(pool, conv(before, after, 1)) if before != after else None
+
+        def forward(self, x: Tensor) -> Tensor:
+            h = x.relu() * self.scale
+            y: Tensor = self.branch(h)
+            y = y * self.attention(y.mean((2, 3))).sigmoid()[..., None, None]
+            return (x if self.shortcut is None else self.shortcut(h)).add(y, alpha=2 * _ALPHA)
+
+    small = settings.stem == "small"
+    layers = [conv(3, 64, 3)] if small else [conv(3, 64, 7, 2), nn.MaxPool2d(3, 2, 1)]
+    width, variance = 64, 1.0
+    for stage, (depth, after) in enumerate(_STAGES):
+        for index in range(depth):
+            layers.append(Block(width, after, 2 if stage and not index else 1, variance))
+            width, variance = after, (variance if index else 1) + _ALPHA**2
+    head = nn.Linear(width, len(settings.classes or ()))
+    return nn.Sequential(*layers, nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), head)

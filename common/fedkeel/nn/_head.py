@@ -1,0 +1,22 @@
+"""A model's head: the linear layer that it registers last."""
+
+from torch import nn
+
+from fedkeel.errors import UserError
+
+
+def linear_layers(model: nn.Module) -> dict[str, nn.Linear]:
+    return {name: m for name, m in model.named_modules() if isinstance(m, nn.Linear)}
+
+
+def head_name(model: nn.Module) -> str:
+    if layers := linear_layers(model):
+        return [*layers][-1]
+    raise UserError(
+        "this method needs a model that ends in a linear layer, and this one has none; "
+        'use method.norm = "hbn" and method.objective = "plain"'
+    )
+
+
+def head_of(model: nn.Module) -> nn.Linear:
+    return linear_layers(model)[head_name(model)]

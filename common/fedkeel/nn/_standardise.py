@@ -1,0 +1,36 @@
+"""Scaled weight standardisation (Brock, De and Smith, 2021), for any convolution."""
+
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+
+
+def standardise(conv: nn.Module, kappa: float, eps: float, gain: float = 1.0) -> None:
+    """Make `conv` run with standardised filters, times a learnt gain. Its `weight` stays raw."""
+    weight = conv.get_parameter("weight")
+    gains = torch.full((len(weight),), gain, dtype=weight.dtype)
+    conv.register_parameter("gain", nn.Parameter(gains, weight.requires_grad))
+    conv.register_forward_pre_hook(partial(_shadow, kappa, eps))
+    conv.register_forward_hook(_unshadow, always_call=True)
+
+
+def standardised(weight: Tensor, gain: Tensor, kappa: float, eps: float) -> Tensor:
+    rows = weight.flatten(1)
+    scale = gain * (kappa * rows.shape[1] ** -0.5)
+    filters: Tensor = nn.functional.layer_norm(rows, rows.shape[1:], eps=eps) * scale[:, None]
+    return filters.view(weight.shape)
+
+
+def _shadow(kappa: float, eps: float, conv: nn.Module, _: object) -> None:
+    # An instance attribute hides the parameter during the call, whatever the class's forward.
+    weight, gain = conv._parameters["weight"], conv._parameters["gain"]
+    assert weight is not None
+    assert gain is not None
+    vars(conv)["weight"] = standardised(weight, gain, kappa, eps)
+
+
+def _unshadow(conv: nn.Module, *_: object) -> None:
+    vars(conv).pop("weight", None)

@@ -1,0 +1,60 @@
+"""Moments that are taken during training, and travel with the update."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from fedkeel.manifest import Channel, Entry, Manifest, Role
+from fedkeel.moments import Moments
+from fedkeel.tensors import Arrays, Spec
+from fedkeel.updates import Update
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_MEAN, _VARIANCE, _SHARE, _COUNT = map(Channel, ("mean", "variance", "share", "count"))
+
+
+def entries(manifest: Manifest) -> dict[str, Entry]:
+    return {
+        channel.key(layer): Entry(
+            Spec(channel.key(layer), "F64", () if channel is _COUNT else (channels,)),
+            Role.STATISTIC,
+            variance=channel is not _MEAN,
+        )
+        for layer, channels in manifest.layers.items()
+        for channel in (_MEAN, _VARIANCE, _SHARE, _COUNT)
+    }
+
+
+def batch_moments(x: Tensor) -> Tensor:
+    """Two rows: each channel's mean and biased variance."""
+    import torch
+
+    x = x.to(torch.promote_types(x.dtype, torch.float32))
+    others = [0, *range(2, x.dim())]
+    mean = x.mean(others, keepdim=True)
+    return torch.stack([mean.flatten(), (x - mean).square().mean(others)])
+
+
+def pack(layer: str, count: float, moments: Tensor, share: Tensor) -> dict[str, Tensor]:
+    """A count of 0 says that the layer was never reached."""
+    import torch
+
+    values = (*moments, share.detach(), torch.tensor(count))
+    channels = (_MEAN, _VARIANCE, _SHARE, _COUNT)
+    return {c.key(layer): v.cpu().double() for c, v in zip(channels, values, strict=True)}
+
+
+def unpack(updates: Iterable[Update], layer: str, by_samples: bool = False) -> list[Moments]:
+    """Each client's moments, counted by the values that it saw or by its samples."""
+
+    def read(arrays: Arrays, count: float) -> Moments:
+        mean, variance, share = (arrays[c.key(layer)] for c in (_MEAN, _VARIANCE, _SHARE))
+        return Moments(count, mean, count * variance, np.minimum(share, 1))
+
+    counts = ((update, float(update.arrays[_COUNT.key(layer)])) for update in updates)
+    return [read(u.arrays, u.weight if by_samples else n) for u, n in counts if n >= 1]

@@ -1,0 +1,153 @@
+"""One client's training task, as norms and objectives see it. It loads without torch."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol
+
+from fedkeel.batch import Batch
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor, nn
+
+    from fedkeel.config import Recipe
+
+
+class Site(Protocol):
+    """What the client provides."""
+
+    def batches(self) -> Iterator[Batch]:
+        """The task's epochs or steps, shuffled and augmented anew at each call."""
+
+    def all_data(self) -> Iterator[Batch]:
+        """Each training sample once, not augmented."""
+
+    def class_counts(self, classes: int) -> Tensor:
+        """How many training samples each class has."""
+
+    def first_state(self) -> Mapping[str, Tensor]:
+        """The state dict that the seed gives."""
+
+    def loss(self, output: Any, target: Any) -> Tensor:
+        """The app's loss, or cross-entropy."""
+
+    def optimiser(self, parameters: list[nn.Parameter], lr: float) -> torch.optim.Optimizer: ...
+
+    def exchange(self, key: str, values: Tensor) -> tuple[Tensor, int]:
+        """The cohort's average of `values`, and its size. Waits until all have given theirs."""
+
+
+@dataclass
+class LocalTraining:
+    """The model starts at the weights received, in train mode."""
+
+    model: nn.Module
+    shared: dict[str, nn.Parameter]  # The parameters that the federation trains.
+    version: int
+    recipe: Recipe
+    site: Site
+    received: Mapping[str, Tensor]  # The objective's state, if the server sends it.
+    kept: dict[str, Tensor]  # The client's own state. It is stored only if the update is applied.
+    sent: dict[str, Tensor] = field(default_factory=dict)  # What methods add to the update.
+    step: int = 0  # Steps taken.
+    cleanup: ExitStack = field(default_factory=ExitStack)  # Unwound when the task ends.
+    after_gradients: list[Callable[[], None]] = field(default_factory=list)  # Before clipping.
+    _losses: list[Tensor] = field(default_factory=list)
+    _repeating: bool = False
+
+    @property
+    def lr(self) -> float:
+        return self.recipe.lr * self.recipe.training.lr_decay**self.version
+
+    @property
+    def mean_loss(self) -> float:
+        import torch
+
+        return float(torch.stack(self._losses).mean()) if self._losses else 0.0
+
+    def steps(self, passes: int = 1, offsets: Mapping[str, Tensor] = {}) -> Iterator[Batch]:
+        """Yields each batch. Leave gradients on the model: they are then clipped and applied.
+
+        `offsets` are added to the shared parameters' gradients after clipping.
+        """
+        import torch
+
+        clip = self.recipe.training.clip
+        parameters = [p for p in self.model.parameters() if p.requires_grad]
+        optimiser = self.site.optimiser(parameters, self.lr)
+        for _ in range(passes):
+            for batch in self.site.batches():
+                optimiser.zero_grad()
+                yield batch
+                for adjust in self.after_gradients:
+                    adjust()
+                if clip:
+                    torch.nn.utils.clip_grad_norm_(parameters, clip, foreach=True)
+                self.add_to_gradients(offsets)
+                optimiser.step()
+                self.step += 1
+
+    def loss(self, batch: Batch) -> Tensor:
+        """The task's own loss."""
+        return self.site.loss(batch.through(self.model), batch.target)
+
+    def backward(self, loss: Tensor) -> None:
+        """Take the gradients of `loss`, and count it in the loss that the client reports."""
+        loss.backward()
+        self._losses.append(loss.detach())
+
+    def add_to_gradients(self, terms: Mapping[str, Tensor], scale: float = 1) -> None:
+        for name, term in terms.items():
+            parameter = self.shared[name]
+            if parameter.grad is None:
+                parameter.grad = scale * term
+            else:
+                parameter.grad.add_(term, alpha=scale)
+
+    def snapshot(self) -> dict[str, Tensor]:
+        """A copy of the shared parameters as they are now."""
+        return {name: parameter.detach().clone() for name, parameter in self.shared.items()}
+
+    def features(self, batch: Batch, model: nn.Module | None = None) -> tuple[Tensor, Any]:
+        """What enters the last linear layer, and the model's output."""
+        from fedkeel.nn._head import head_of
+
+        model = self.model if model is None else model
+        seen: list[Tensor] = []
+        with head_of(model).register_forward_pre_hook(lambda _, x: seen.append(x[0]), prepend=True):
+            output = batch.through(model)
+        return seen[-1], output
+
+    def reference(self, state: Mapping[str, Tensor] | None = None) -> nn.Module:
+        """A frozen copy of the model, as it is now or with this state dict. Dropout is off."""
+        frozen = copy.deepcopy(self.model).requires_grad_(False)
+        if state is not None:
+            frozen.load_state_dict(state)
+        self.recipe.norm.freeze(frozen)
+        return frozen
+
+    @contextmanager
+    def repeating(self) -> Iterator[None]:
+        """For a second pass over a batch, which must not count in any running statistics."""
+        buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
+        self._repeating = True
+        yield
+        self._repeating = False
+        for buffer, before in buffers:
+            buffer.copy_(before)
+
+    def watch(self, layers: Mapping[str, nn.Module], see: Callable[[str, Tensor], None]) -> None:
+        """Show `see` each batch's input to these layers, once."""
+        names = {layer: name for name, layer in layers.items()}
+
+        def hook(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+            # A reference copies the hook, but its layers are others.
+            if layer in names and not self._repeating and inputs[0].numel():
+                see(names[layer], inputs[0].detach())
+
+        for layer in names:
+            self.cleanup.enter_context(layer.register_forward_pre_hook(hook))

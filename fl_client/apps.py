@@ -1,0 +1,73 @@
+"""Loading the app that a device's operator names, and showing its errors as its author's."""
+
+import importlib
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import fedkeel
+from fedkeel.app import App
+from fedkeel.errors import UserError, nearest
+
+_OURS = (str(Path(fedkeel.__file__).parent), str(Path(__file__).parent), "<frozen importlib")
+
+
+def own_traceback(error: BaseException) -> str:
+    """From the first frame that is not Fedkeel's."""
+    trace = error.__traceback__
+    while trace and trace.tb_frame.f_code.co_filename.startswith((*_OURS, *_machinery())):
+        trace = trace.tb_next
+    if trace is None and not isinstance(error, SyntaxError):  # That one names its own place.
+        trace = error.__traceback__
+    return "".join(traceback.format_exception(type(error), error, trace))
+
+
+def _machinery() -> tuple[str, ...]:
+    return tuple(sys.modules[name].__file__ or name for name in ("importlib", "contextlib"))
+
+
+@contextmanager
+def running(what: str) -> Iterator[None]:
+    """Turns an error in an app's code into a UserError, with the traceback as its note."""
+    try:
+        yield
+    except UserError:
+        raise
+    except (Exception, SystemExit) as error:
+        failure = UserError(f"{what} raised {type(error).__name__}: {error!s:.500}; see above")
+        failure.add_note(own_traceback(error))
+        raise failure from None
+
+
+def load_app(reference: str | None) -> App:
+    """`module:object` from the working folder or the environment, or `path/file.py:object`."""
+    if reference is None:
+        return App()
+    source, _, name = reference.strip().rpartition(":")
+    if not (source and name.isidentifier()):
+        source, name = reference.strip(), "app"
+    path = Path(source)
+    if source.endswith(".py") and not path.is_file():
+        raise UserError(f"the app's file {path} does not exist; check the path")
+    folder, module_name = (path.parent, path.stem) if source.endswith(".py") else (Path(), source)
+    if not all(part.isidentifier() for part in module_name.replace("-", "_").split(".")):
+        raise UserError(f"{reference!r} does not name an app; write module:object, as in app:app")
+    sys.path.insert(0, str(folder.absolute()))
+    with running(f"importing {source}"):
+        try:
+            module = importlib.import_module(module_name)
+        except ModuleNotFoundError as error:
+            if not f"{module_name}.".startswith(f"{error.name}."):
+                raise
+            raise UserError(
+                f"there is no module {module_name!r} in the working folder or the environment; "
+                "run this where it is, or give the file's path"
+            ) from None
+    app = getattr(module, name, None)
+    if not isinstance(app, App):
+        guess = nearest(name, (key for key, v in vars(module).items() if isinstance(v, App)))
+        cure = f"did you mean {guess!r}?" if guess else f"add {name} = fedkeel.App(...) to it"
+        raise UserError(f"{module.__file__} has no fedkeel.App called {name!r}; {cure}")
+    return app

@@ -1,0 +1,89 @@
+"""From image files to pixels, with as many kept in memory as a budget allows."""
+
+import os
+import warnings
+from collections.abc import Iterable
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from fedkeel.tensors import Array
+
+MAX_PIXELS = 80_000_000
+CACHE_MB = 1024
+
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
+_TOO_LARGE = f"it is over the limit of {MAX_PIXELS // 10**6} megapixels"
+
+Picture = str | Array  # A file's path, or the pixels of a published data set.
+
+
+def decode(picture: Picture, size: int) -> Array:
+    """RGB, of shape (size, size, 3). Pillow's decoders raise errors of many types."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Pillow's remarks on size, transparency and EXIF data.
+        image = _open(picture) if isinstance(picture, str) else Image.fromarray(picture)
+        if image.mode.startswith("I"):  # 16-bit grey, which a plain conversion clips to white.
+            image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
+        return np.asarray(image.convert("RGB").resize((size, size), Image.Resampling.BILINEAR))
+
+
+def _open(path: str) -> Image.Image:
+    if not os.path.isfile(path):  # A pipe would never answer.
+        raise ValueError("it is not there, or is not a plain file")
+    try:
+        with Image.open(path, formats=_FORMATS) as file:
+            if file.width * file.height > MAX_PIXELS:
+                raise ValueError(_TOO_LARGE)
+            if file.mode == "F":
+                raise ValueError("it holds floating-point values, whose range is not known")
+            return ImageOps.exif_transpose(file)
+    except Image.DecompressionBombError:
+        raise ValueError(_TOO_LARGE) from None
+
+
+def stamp(path: str) -> tuple[int, int]:
+    """What changes when a file does."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return -1, -1
+    return status.st_size, status.st_mtime_ns
+
+
+class Pictures:
+    """One process's decoded files, at one size. Past the budget, a file is decoded at each use."""
+
+    def __init__(self, size: int, megabytes: int = CACHE_MB) -> None:
+        self.size = size
+        self._room = (megabytes << 20) // (3 * size * size)
+        self._pixels: dict[str, Array] = {}
+        self._verdicts: dict[str, tuple[tuple[int, int], str | None]] = {}
+
+    def fault(self, path: str) -> tuple[str | None, bool]:
+        """Why a file cannot be read, if so; and whether that is news."""
+        now = stamp(path)
+        if path in self._verdicts and self._verdicts[path][0] == now:
+            return self._verdicts[path][1], False
+        self._pixels.pop(path, None)
+        why = None
+        try:
+            pixels = decode(path, self.size)
+            if len(self._pixels) < self._room:
+                self._pixels[path] = pixels
+        except Exception as error:
+            why = str(error) or type(error).__name__
+        self._verdicts[path] = now, why
+        return why, True
+
+    def pixels(self, picture: Picture) -> Array:
+        if isinstance(picture, str):
+            kept = self._pixels.get(picture)
+        else:
+            kept = picture if picture.shape == (self.size, self.size, 3) else None
+        return decode(picture, self.size) if kept is None else kept
+
+    def keep_only(self, paths: Iterable[str]) -> None:
+        for gone in self._verdicts.keys() - set(paths):
+            del self._verdicts[gone]
+            self._pixels.pop(gone, None)

@@ -1,0 +1,104 @@
+"""Batches of images: augmented and normalised."""
+
+import os
+import shutil
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import structlog
+from numpy.lib.stride_tricks import sliding_window_view
+from PIL import Image
+
+from fedkeel.batch import Batch
+from fedkeel.config import Recipe
+from fedkeel.errors import UserError
+from fedkeel.tensors import Array
+from fl_client.data.base import Data
+from fl_client.data.decoding import Picture, Pictures, stamp
+
+log = structlog.get_logger()
+
+_BLOCK_PIXELS = 1 << 18  # Tiny batches are prepared many at a time, up to this many pixels.
+
+
+@dataclass(frozen=True)
+class Images(Data):
+    items: Sequence[Picture]
+    targets: Array
+    recipe: Recipe
+    pictures: Pictures
+
+    @classmethod
+    def of(cls, items: list[Any], labels: list[int], recipe: Recipe, pictures: Pictures) -> Self:
+        return cls(items, np.array(labels, np.int64), recipe, pictures)
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def labels(self) -> Array:
+        return self.targets
+
+    def subset(self, indices: Array) -> Self:
+        return replace(self, items=[self.items[i] for i in indices], targets=self.targets[indices])
+
+    def checked(self) -> Self:
+        """Unreadable files are skipped and named, up to one file or one in ten."""
+        verdicts = {i: self.pictures.fault(i) for i in self.items if isinstance(i, str)}
+        bad = {path: why for path, (why, _) in verdicts.items() if why}
+        if bad and (len(bad) == len(self) or len(bad) > max(1, len(self) / 10)):
+            path, why = next(iter(bad.items()))
+            raise UserError(
+                f"{len(bad)} of {len(self)} images cannot be read, such as {path} ({why}); "
+                "replace or remove them"
+            )
+        for path, why in bad.items():
+            if verdicts[path][1]:
+                log.warning("image skipped", path=path, why=why)
+        good = [not (isinstance(item, str) and item in bad) for item in self.items]
+        return self.subset(np.flatnonzero(good))
+
+    def batches(
+        self, order: Array, size: int, random: np.random.Generator | None
+    ) -> Iterator[Batch]:
+        import torch
+
+        mean, std = (torch.tensor(values).view(3, 1, 1) for values in self.recipe.model.scaling)
+        block = size * max(_BLOCK_PIXELS // (size * self.pictures.size**2), 1)
+        for start in range(0, len(order), block):
+            chosen = order[start : start + block]
+            pixels = np.stack([self.pictures.pixels(self.items[index]) for index in chosen])
+            if random:
+                pixels = self._augment(pixels, random)
+            inputs = (torch.from_numpy(pixels).permute(0, 3, 1, 2).contiguous() / 255 - mean) / std
+            labels = torch.from_numpy(self.targets[chosen])
+            yield from map(Batch, inputs.split(size), labels.split(size))
+
+    def _augment(self, pixels: Array, random: np.random.Generator) -> Array:
+        count, side, pad = len(pixels), pixels.shape[1], self.recipe.training.crop
+        if pad:
+            padded = np.pad(pixels, ((0, 0), (pad, pad), (pad, pad), (0, 0)))
+            crops = sliding_window_view(padded, (side, side, 3), axis=(1, 2, 3))
+            top, left = random.integers(2 * pad + 1, size=(2, count))
+            pixels = crops[np.arange(count), top, left, 0]
+        if self.recipe.training.flip:
+            flipped = random.random(count) < 0.5
+            pixels[flipped] = pixels[flipped, :, ::-1]
+        return pixels
+
+    def fingerprint(self) -> object:
+        marks = [stamp(i)[0] if isinstance(i, str) else zlib.crc32(i.tobytes()) for i in self.items]
+        return marks, self.targets.tolist()
+
+    def write(self, folder: Path, split: str) -> None:
+        classes = self.recipe.model.classes or ()
+        for number, (item, target) in enumerate(zip(self.items, self.targets, strict=True)):
+            place = folder / split / classes[target]
+            place.mkdir(parents=True, exist_ok=True)
+            if isinstance(item, str):
+                shutil.copyfile(item, place / f"{number:07}{os.path.splitext(item)[1]}")
+            else:
+                Image.fromarray(item).save(place / f"{number:07}.png")

@@ -1,0 +1,92 @@
+"""Starting one client, for the command and for Python alike."""
+
+import os
+from pathlib import Path
+
+from fedkeel.app import App
+from fedkeel.errors import UserError
+from fedkeel.tasks import check_client_name
+
+Place = str | os.PathLike[str]
+
+
+def run(
+    *,
+    server: str,
+    data: Place,
+    state: Place,
+    name: str | None = None,
+    app: App | None = None,
+    invitation: str | None = None,
+    device: str = "auto",
+    threads: int | None = None,
+    cache_mb: int = 1024,
+    metrics: str | None = None,
+    stay: bool = False,
+    tls_ca: Place | None = None,
+    tls_cert: Place | None = None,
+    tls_key: Place | None = None,
+    insecure: bool = False,
+) -> None:
+    """Take part in a federation until its run is over. The arguments are `fl-client`'s flags.
+
+    It runs an event loop of its own, in any thread that has none. A problem that the operator
+    can fix raises `fedkeel.UserError`.
+    """
+    import asyncio
+
+    from fedkeel.credentials import Credentials
+    from fedkeel.disk import claim
+    from fedkeel.transport import Address
+    from fl_client.data import folders, read
+    from fl_client.identity import IDENTITY, Identity
+
+    root, folder, own_app = Path(data), Path(state), app or App()
+    address = Address.parse(server, "--server")
+    scrape = Address.parse(metrics, "--metrics") if metrics else None
+    own = Credentials.from_flags(*(Path(p) if p else None for p in (tls_ca, tls_cert, tls_key)))
+    invited = Credentials.from_invitation(invitation) if invitation is not None else None
+    if own and invited:
+        raise UserError("both --invitation and --tls-cert are given; remove one")
+    # Only the server knows whether this is to hold images or a table.
+    folders.check_exists(root)
+    if root.is_dir() and not own_app.data and not any(folders.files_below(root)):
+        raise UserError(f"the data folder {root} holds no images and no table; check the path")
+    with claim(folder):
+        enrolled = not own and (invited or (folder / IDENTITY).exists())
+        identity = Identity(folder, invited) if enrolled else None
+        credentials = identity.credentials if identity else own
+        if not (credentials or address.is_loopback or insecure):
+            raise UserError(
+                f"{address} is not loopback, and this client has no certificate; "
+                "give an --invitation, or add --insecure for plain text"
+            )
+        name = _choose_name(name, credentials.name if credentials else None)
+        # Last, because importing torch takes seconds.
+        from fl_client.devices import choose_device
+        from fl_client.host import Options, Tenant, host
+
+        tenant = Tenant(
+            name, folder, lambda recipe, pictures: read(root, recipe, own_app, pictures), root
+        )
+        options = Options(
+            address,
+            choose_device(device),
+            own_app,
+            threads,
+            cache_mb,
+            scrape,
+            stay,
+            identity or own,
+        )
+        asyncio.run(host([tenant], options))
+
+
+def _choose_name(given: str | None, certified: str | None) -> str:
+    name = given if certified is None else certified
+    if name is None:
+        raise UserError("this client has no name; give --id NAME")
+    if given not in (None, name):
+        raise UserError(f"--id is {given!r}, but the certificate is for {name!r}; remove --id")
+    check_client_name(name)
+    return name

@@ -1,0 +1,121 @@
+"""Taking a trained model away, and using it."""
+
+import io
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedkeel import command
+from fedkeel.errors import UserError
+from fl_lab.commands import AsJson, Folder
+
+app = typer.Typer()
+
+Model = Annotated[Path, typer.Argument(metavar="MODEL", help="From `fedkeel export`.")]
+Data = Annotated[Path, typer.Argument(metavar="PATH", help="A folder of images, or other data.")]
+Out = Annotated[Path, typer.Option(metavar="FILE", help="Ends in .safetensors, .pt2 or .onnx.")]
+
+
+@app.command()
+def export(
+    folder: Folder,
+    out: Out,
+    version: Annotated[str, typer.Option(metavar="last|best|ROUND", help="Which one.")] = "last",
+    clients: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--client",
+            metavar="NAME|DIR",
+            help="Whose personal model: a run's client, or a state folder. Several are averaged.",
+        ),
+    ] = None,
+    all_clients: Annotated[
+        bool, typer.Option("--all-clients", help="Average all of a run's personal models.")
+    ] = False,
+    own_app: command.AppName = None,
+    data: Annotated[
+        Path | None, typer.Option(metavar="PATH", help="An app's data, to trace its model with.")
+    ] = None,
+) -> None:
+    """Write a trained model that runs without Fedkeel."""
+    from fl_client.apps import load_app
+    from fl_lab.exports import forms, gather, model
+
+    with command.reporting():
+        traced = model.form_of(out) != model.SAFETENSORS
+        export, chosen, passed_over = gather.gather(folder, version, clients or (), all_clients)
+        if passed_over:
+            print(f"warning: a newer version was passed over: {passed_over}", file=sys.stderr)
+        own, example = load_app(own_app if traced else None), None
+        if traced and data:
+            from fl_lab.exports import inputs
+
+            example = inputs.example(data, model.config_of(export.about), own)
+        forms.write(export, out, own, example)
+        accuracy = export.about["accuracy"]
+        score = "" if accuracy is None else f" (accuracy {accuracy:.2%})"
+        print(f"Wrote round {chosen.number}{score} to {out}.")
+
+
+@app.command()
+def predict(
+    model: Model,
+    data: Data,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A .csv file, or .npy for the raw outputs.")
+    ] = None,
+    own_app: command.AppName = None,
+) -> None:
+    """Print an export's prediction for each image or row, as CSV."""
+    with command.reporting():
+        if out and out.suffix.lower() not in (".csv", ".npy"):
+            raise UserError(f"--out {out} is not the name of a .csv or .npy file; try answers.csv")
+        command.start_logs(command.LogFormat.TEXT)
+        import numpy as np
+
+        from fedkeel.disk import replace_file
+        from fl_client.apps import load_app
+        from fl_lab.exports import use
+
+        names, values, classes = use.predict(model, data, load_app(own_app))
+        if out is None:
+            use.write_predictions(sys.stdout, names, values, classes)
+        elif out.suffix.lower() == ".npy":
+            np.save(raw := io.BytesIO(), values)
+            replace_file(out, raw.getvalue())
+        else:
+            use.write_predictions(text := io.StringIO(), names, values, classes)
+            replace_file(out, text.getvalue().encode())
+
+
+@app.command()
+def evaluate(
+    model: Model, data: Data, own_app: command.AppName = None, as_json: AsJson = False
+) -> None:
+    """Score an export on labelled data: its test split, or all of it if it has none."""
+    with command.reporting():
+        command.start_logs(command.LogFormat.TEXT)
+        from fl_client.apps import load_app
+        from fl_lab.exports import use
+        from fl_lab.history import describe_score
+
+        samples, loss, totals = use.evaluate(model, data, load_app(own_app))
+        means = {name: total / samples for name, total in totals.items()}
+        record = {"samples": samples, "loss": loss, "accuracy": means.get("accuracy")}
+        text = f"{samples} samples: {describe_score(loss, means)}"
+        print(json.dumps(record | {"metrics": means}) if as_json else text)
+
+
+@app.command()
+def adapt(model: Model, data: Data, out: Out, own_app: command.AppName = None) -> None:
+    """Recompute an export's normalisation statistics for a new site. It needs no labels."""
+    with command.reporting():
+        command.start_logs(command.LogFormat.TEXT)
+        from fl_client.apps import load_app
+        from fl_lab.exports import use
+
+        samples = use.adapt(model, data, out, load_app(own_app))
+        print(f"Wrote {out}, with the statistics of {samples} samples.")

@@ -1,0 +1,70 @@
+"""Who may take part in a federation."""
+
+import re
+import sys
+from datetime import timedelta
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedkeel import command
+from fedkeel.errors import UserError
+
+app = typer.Typer()
+
+State = Annotated[Path, typer.Argument(metavar="DIR", help="The server's --state folder.")]
+Name = Annotated[str, typer.Argument(metavar="NAME", help="The client's name.")]
+
+
+def _life(text: str) -> timedelta:
+    units = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
+    match = re.fullmatch(r"([0-9]{1,8}) ?([smhd])", text.strip().lower())
+    seconds = int(match[1]) * units[match[2]] if match else 0
+    if not 0 < seconds <= 3650 * units["d"]:
+        raise UserError(
+            f"--valid {text!r} is no time from 1s to 3650d; write it like 30m, 12h or 7d"
+        )
+    return timedelta(seconds=seconds)
+
+
+@app.command()
+def authority(
+    state: State,
+    valid: Annotated[str, typer.Option(metavar="TIME", help="A certificate's life.")] = "365d",
+) -> None:
+    """Make a federation's authority. Its server then uses mutual TLS."""
+    from fl_server.authority import Authority
+
+    with command.reporting():
+        Authority.create(state, _life(valid))
+        print(
+            f"Made the authority in {state}. Start or restart fl-server, and run `fedkeel invite`."
+        )
+
+
+@app.command()
+def invite(
+    state: State,
+    name: Name,
+    valid: Annotated[str, typer.Option(metavar="TIME", help="The invitation's life.")] = "24h",
+) -> None:
+    """Print an invitation that one device can use once."""
+    from fl_lab.access import invite
+
+    with command.reporting():
+        print(invite(state, name, _life(valid)))
+        print(
+            f"Keep it secret. Within {valid}, run on the device:\n"
+            "  fl-client --server HOST:PORT --data PATH --state DIR --invitation THE_LINE_ABOVE",
+            file=sys.stderr,
+        )
+
+
+@app.command()
+def revoke(state: State, name: Name) -> None:
+    """Shut a client out at once, and void its invitations."""
+    from fl_lab.access import revoke
+
+    with command.reporting():
+        print(f"Revoked {name!r}, as recorded in {revoke(state, name)}.")

@@ -1,0 +1,100 @@
+"""Running a federation on this machine, and seeing what any run did."""
+
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedkeel import command
+from fl_lab.commands import AsJson, File, Folder
+
+app = typer.Typer()
+
+
+@contextmanager
+def _resumable() -> Iterator[None]:
+    try:
+        with command.reporting():
+            yield
+    except KeyboardInterrupt:
+        print("Stopped. Run the same command again to resume.", file=sys.stderr)
+        raise typer.Exit(130) from None
+
+
+@app.command()
+def demo(
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where to keep it.")] = Path(
+        "fedkeel-demo"
+    ),
+    overrides: command.Overrides = None,
+) -> None:
+    """Train HBN and BN on a bundled sample, and compare them."""
+    with _resumable():
+        from fl_lab.demo import demo
+
+        demo(out, overrides or [])
+
+
+@app.command()
+def run(
+    file: File,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where the run is kept.")],
+    overrides: command.Overrides = None,
+    own_app: command.AppName = None,
+    device: command.Device = "auto",
+    metrics: command.MetricsAddress = None,
+) -> None:
+    """Run a server and its clients on this machine. Run again to resume."""
+    with _resumable():
+        from fedkeel.config_file import load
+        from fl_lab.history import verdict
+        from fl_lab.run import run
+
+        named = [f"simulation.app={own_app}"] if own_app else []
+        last = run(load(file, [*(overrides or ()), *named]), out, device, metrics)
+        print(f"Finished round {last.number}: {verdict(last)}. The run is in {out}.")
+
+
+@app.command()
+def history(
+    folder: Folder,
+    as_json: AsJson = False,
+) -> None:
+    """Print each committed round. It works while the server runs."""
+    from fl_lab import history
+
+    with command.reporting():
+        with history.open_ledger(folder) as ledger:
+            versions, clients = ledger.versions(), ledger.clients()
+        if as_json:
+            for version in versions:
+                print(history.as_json(version))
+        elif versions:
+            print(*history.as_table(versions), "", history.participation(clients), sep="\n")
+            for version in [v for v in versions if v.test_loss is not None][-1:]:
+                print(f"Round {version.number}: {history.verdict(version)}.")
+        else:
+            print("No round has been committed yet.")
+
+
+@app.command()
+def methods(
+    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="Only this one.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """List every norm, objective and rule, with its settings, source, traffic and limits."""
+    from fedkeel.catalogue import BROKEN
+    from fl_lab import listing
+
+    with command.reporting():
+        records = listing.records(name)
+        lines = (
+            (json.dumps(r, default=str) for r in records) if as_json else listing.as_text(records)
+        )
+        print(*lines, sep="\n")
+        for broken, why in BROKEN.items():
+            print(command.one_line(f"warning: {broken} is installed, but {why}"), file=sys.stderr)

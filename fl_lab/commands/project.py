@@ -1,0 +1,91 @@
+"""Getting a model and its data ready."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedkeel import command
+from fl_lab.commands import File
+
+app = typer.Typer()
+
+NewFolder = Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")]
+
+
+@app.command()
+def init(
+    folder: Annotated[
+        Path, typer.Argument(metavar="[DIR]", help="A new or empty folder.")
+    ] = Path(),
+) -> None:
+    """Write a project with its own model and three devices' data. It runs as it is."""
+    from fl_lab.project import write_project
+
+    with command.reporting():
+        write_project(folder)
+        print(f"Wrote app.py, federation.toml and data/ in {folder}. Try next:")
+        if folder != Path():
+            print(f"  cd {shlex.quote(str(folder))}")
+        print("  fedkeel check federation.toml --data data/north")
+        print("  fedkeel run federation.toml --out run")
+
+
+@app.command()
+def check(
+    data: Annotated[Path, typer.Option(metavar="PATH", help="One device's data.")],
+    file: Annotated[
+        Path | None, typer.Argument(metavar="[FILE]", help="The federation's TOML file.")
+    ] = None,
+    own_app: command.AppName = None,
+    overrides: command.Overrides = None,
+    device: command.Device = "auto",
+) -> None:
+    """Try an app and its data on this device, without a server."""
+    with command.reporting():
+        command.start_logs(command.LogFormat.TEXT)
+        from fedkeel.config import APP
+        from fedkeel.config_file import load, with_overrides
+        from fl_client.apps import load_app
+        from fl_lab.check import check
+
+        if file:
+            config = load(file, overrides or ())
+            tried = load_app(own_app or config.simulation.app)
+        else:
+            tried = load_app(own_app)
+            name = APP if tried.model else "simple-cnn"
+            config = with_overrides({"model": {"name": name}}, overrides or (), "--set")
+        for line in check(config, tried, data, device):
+            print(command.one_line(line), flush=True)
+        print("This device is ready.")
+
+
+@app.command()
+def partition(file: File, out: NewFolder, overrides: command.Overrides = None) -> None:
+    """Write one data folder for each simulated client, and a picture of who holds what."""
+    with command.reporting():
+        from fedkeel.config_file import load
+        from fl_lab.datasets import PICTURE, SETTINGS, write_partition
+
+        names = write_partition(load(file, overrides or ()), out)
+        print(f"Wrote {len(names)} folders in {out}, with {PICTURE} and the server's {SETTINGS}.")
+
+
+@app.command()
+def download(
+    name: Annotated[
+        str,
+        typer.Argument(
+            metavar="NAME", help="cifar10, cifar100, mnist, fashion-mnist, kmnist, svhn or usps."
+        ),
+    ],
+    out: NewFolder,
+) -> None:
+    """Fetch a published data set with torchvision."""
+    with command.reporting():
+        from fl_lab.datasets import download
+
+        download(name, out)
+        print(f"Wrote {out}. Give it as simulation.data, or as a client's --data.")

@@ -1,0 +1,1 @@
+"""Trained models, outside a federation: making an export, and using one."""
