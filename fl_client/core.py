@@ -95,6 +95,7 @@ Effect = Join | Poll | Work | Submit | Save | ReportLoss
 
 def take_part(journal: Journal) -> Generator[Effect, Any, None]:
     """Ends when the run is over and its last verdict is saved."""
+    saved = journal
     yield Join(journal.tasks)
     while True:
         if (
@@ -102,17 +103,16 @@ def take_part(journal: Journal) -> Generator[Effect, Any, None]:
             and (yield Submit(journal.outbox.task, journal.outbox)) is Reason.CONFLICT
         ):
             journal = Journal(journal.applied)  # A copy of this client did the task differently.
-            yield Save(journal)
+            yield Save(saved := journal)
         orders: Orders = yield Poll(journal.candidate.task if journal.candidate else 0)
         if missing := {orders.applied_task, orders.undecided_task} - {0, *journal.tasks}:
             yield ReportLoss(max(missing))
-        settled = _settle(journal, orders)
-        if settled != journal:
-            journal = settled
-            yield Save(journal)
+        task, journal = orders.task, _settle(journal, orders)
+        # A verdict can be asked for again, so before training it waits for the update's save.
+        if journal != saved and not (task and task.kind is Kind.TRAINING):
+            yield Save(saved := journal)
         if orders.over:
             return
-        task = orders.task
         result = (yield Work(task, journal.applied.digest)) if task else None
         if task and isinstance(result, Trained):
             journal = replace(
@@ -120,7 +120,7 @@ def take_part(journal: Journal) -> Generator[Effect, Any, None]:
             )
             if task.kind is Kind.TRAINING:
                 journal = replace(journal, candidate=Kept(task.id, result.personal))
-            yield Save(journal)
+            yield Save(saved := journal)
         elif task and result is not None:
             yield Submit(task.id, result)
 

@@ -15,15 +15,22 @@ from fedkeel.errors import UserError
 _BATCH_WORTH_THREADS = 32
 
 
-def choose_device(name: str) -> torch.device:
+def choose_device(name: str, turn: int = 0) -> torch.device:
+    """With "auto", the processes of a local run take the GPUs in turn."""
     name = name.strip().lower()
-    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,3})?", name):
-        raise UserError(f"--device {name!r} is not known; use auto, cpu or cuda:N")
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:[0-9]{1,3})?", name):
+        raise UserError(f"--device {name!r} is not known; use auto, cpu, mps or cuda:N")
     if name == "cpu":
         return torch.device("cpu")
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if name == "auto" and count:
+        return torch.device("cuda", turn % count)
+    if name in ("auto", "mps") and torch.backends.mps.is_available():
+        return torch.device("mps")
     if name == "auto":
-        return torch.device("cuda:0" if count else "cpu")
+        return torch.device("cpu")
+    if name == "mps":
+        raise UserError("--device mps is not there: PyTorch finds no Apple GPU; use --device cpu")
     index = int(name.partition(":")[2] or 0)
     if index >= count:
         cure = f"use cuda:0 to cuda:{count - 1}" if count else "use --device cpu"
@@ -33,6 +40,10 @@ def choose_device(name: str) -> torch.device:
 
 def configure(recipe: Recipe, device: torch.device, threads: int | None) -> None:
     """Set up the thread that will compute."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        if recipe.training.cuda_graphs:  # The default stream cannot be recorded.
+            torch.cuda.set_stream(torch.cuda.Stream(device))
     if recipe.round.deterministic:
         threads = 1  # The order of a sum depends on how many threads share it.
         if device.type == "cuda":
@@ -42,6 +53,18 @@ def configure(recipe: Recipe, device: torch.device, threads: int | None) -> None
         threads = 1  # Tiny batches spend their time on dispatch, which threads do not share.
     if threads:
         torch.set_num_threads(threads)
+
+
+def memory_advice(error: BaseException, device: torch.device) -> str | None:
+    """What to do, if `error` says that memory ran out. Only CUDA's has a type of its own."""
+    signs = ("can't allocate memory", "out of memory")
+    said = isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+    if not (said or isinstance(error, MemoryError | torch.OutOfMemoryError)):
+        return None
+    return (
+        f"{device} ran out of memory; lower training.batch_size, training.pass_batch_size or "
+        'model.image_size, set training.precision = "bfloat16", or host fewer clients there'
+    )
 
 
 @contextmanager

@@ -20,15 +20,17 @@ from fedkeel.app import App
 from fedkeel.config import Recipe
 from fedkeel.credentials import SERVER_NAME, Credentials
 from fedkeel.errors import Reason, Refusal, UserError
+from fedkeel.memory import keep_freed_memory
 from fedkeel.transport import Address
 from fedkeel.v1 import federation_pb2 as pb
 from fl_client.benches import Benches
 from fl_client.data.base import Splits
 from fl_client.data.decoding import CACHE_MB, Pictures
 from fl_client.data.shelf import Shelf
+from fl_client.heartbeats import keep_beating
 from fl_client.holdings import Holdings
 from fl_client.identity import Identity
-from fl_client.link import CALL_S, FIRST_RETRY_S, Line, Link
+from fl_client.link import CALL_S, FIRST_RETRY_S, Link
 from fl_client.member import Member
 from fl_client.metrics import Metrics
 from fl_client.outbox import Outbox
@@ -79,6 +81,7 @@ async def host(tenants: Sequence[Tenant], options: Options) -> None:
     """Run until the run is over or a signal comes."""
     task = asyncio.current_task()
     assert task
+    keep_freed_memory()
     main = threading.current_thread() is threading.main_thread()
     for number in (signal.SIGINT, signal.SIGTERM) if main else ():
         asyncio.get_running_loop().add_signal_handler(number, task.cancel)
@@ -174,24 +177,6 @@ class _Host:
         try:
             workshop = await Workshop.open(benches, link, metrics)
             members = [Member(holdings, link, workshop, metrics) for holdings in everything]
-            await _together([member.run() for member in members], self._beat(members))
+            await _together([member.run() for member in members], keep_beating(link, members))
         finally:
             benches.close()
-
-    async def _beat(self, members: list[Member]) -> None:
-        link = self._link
-        interval = link.retry_s
-
-        async def beat(line: Line) -> pb.HeartbeatResponse:
-            pulses = [pb.Pulse(caller=m.caller, task=m.task) for m in members if m.joined]
-            return await line.heartbeats.Heartbeat(
-                pb.HeartbeatRequest(pulses=pulses), timeout=CALL_S
-            )
-
-        while True:
-            await asyncio.sleep(interval)
-            answer = await link.call(beat)
-            interval = max(0.05, answer.interval_s)
-            for member in members:
-                if member.task in answer.ended_tasks:
-                    member.stop_work()

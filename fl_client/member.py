@@ -3,7 +3,6 @@
 import asyncio
 import threading
 from contextlib import suppress
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import grpc
@@ -90,7 +89,8 @@ class Member:
                 orders = await self._link.call(
                     lambda line: line.federation.Poll(poll, timeout=timeout)
                 )
-                if not orders.over and await asyncio.to_thread(self._holdings.data.refresh):
+                data = self._holdings.data
+                if data.watched and not orders.over and await asyncio.to_thread(data.refresh):
                     await self._join(self._outbox.journal.tasks)  # With the new counts.
                 return wire.read_orders(orders)
             case core.Work(task):
@@ -147,9 +147,7 @@ class Member:
         link, caller, task = self._link, self.caller, submit.task
         match submit.result:
             case core.Upload() as upload:
-                await transfers.upload(
-                    link, caller, upload, partial(self._outbox.blobs.open, upload.digest)
-                )
+                await transfers.upload(link, caller, upload, self._outbox.blobs)
             case Statistics() as statistics:
                 message = wire.statistics_message(statistics)
                 moments = pb.SubmitStatisticsRequest(caller=caller, task=task, statistics=message)

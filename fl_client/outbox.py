@@ -36,7 +36,7 @@ class Outbox:
         self.journal = Journal()
         self.client = client or ""
         self.federation: str | None = None
-        self.over = False
+        self.over = self._swept = False
         path = folder / JOURNAL
         if not path.exists():
             return
@@ -85,4 +85,6 @@ class Outbox:
         write_json(self.folder / JOURNAL, FORMAT, content)
         self.journal, self.over = journal, over
         self.blobs.keep_only(journal.digests)
-        self.blobs.drop_staged()
+        if not self._swept:
+            self.blobs.drop_staged()
+            self._swept = True

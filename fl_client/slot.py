@@ -26,7 +26,11 @@ class Slot:
         self._device = device
         self.model = build_model(recipe, app)
         self.manifest = describe(self.model, recipe)
+        # Much faster on a CPU, but an app's model may call view(), which that would break.
+        self.channels_last = not (app.model or app.data or recipe.model.label)
         self.model.to(device)
+        if self.channels_last:
+            self.model.to(memory_format=torch.channels_last)
         self._frozen = [layer for layer in self.model.modules() if is_frozen(layer)]
         self._first_personal = self.read(self.manifest.names(Role.PERSONAL))
 

@@ -3,6 +3,7 @@
 import math
 import threading
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,17 +18,21 @@ from fedkeel.config import Recipe
 from fedkeel.errors import UserError
 from fedkeel.manifest import DELTA, Channel, Role
 from fedkeel.moments import Statistics
+from fedkeel.packing import unpacked
 from fedkeel.tasks import Score
 from fedkeel.tensors import Array, Arrays
-from fedkeel.training import LocalTraining
+from fedkeel.training import LocalTraining, Stepper
 from fl_client import scoring
 from fl_client.building import seed_everything
 from fl_client.data.base import Data
+from fl_client.graphs import Recording
+from fl_client.sgd import Sgd
 from fl_client.slot import Slot, to_array
 
 ADOPTION_SAMPLES = 512
 
-_KEPT = Channel("kept")  # An objective's state, beside the personal tensors.
+# Beside the personal tensors, and so stored exactly when their update is applied.
+_KEPT, _OWED = Channel("kept"), Channel("owed")
 
 Exchange = Callable[[str, Array], tuple[Array, int]]
 
@@ -71,6 +76,8 @@ class Trainer:
         scoring.check_metrics(app)
         self.recipe, self.app, self.device = recipe, app, device
         self.slot = Slot(recipe, app, device)
+        # An app's code may branch, or wait for the GPU, which a replay would not.
+        self.replays = recipe.training.cuda_graphs and device.type == "cuda" and app == App()
 
     def _begin(self, job: Job, purpose: str) -> np.random.Generator:
         self.slot.load(job.shared, job.personal)
@@ -82,6 +89,8 @@ class Trainer:
         for batch in batches:
             if job.stop.is_set():
                 raise Stopped
+            if self.slot.channels_last:
+                batch = batch._replace(inputs=batch.inputs.to(memory_format=torch.channels_last))
             yield batch if self.device.type == "cpu" else batch.to(self.device)
 
     def read(
@@ -114,15 +123,29 @@ class Trainer:
             recipe.norm.begin(task)
             recipe.objective.train(task)
         recipe.norm.end(task)
-        update = {DELTA.key(name): w - job.shared[name] for name, w in slot.read(trained).items()}
+        update, personal = self._changes(job)
         update |= {name: to_array(tensor) for name, tensor in task.sent.items()}
-        personal = slot.read(slot.manifest.names(Role.PERSONAL))
+        personal |= slot.read(slot.manifest.names(Role.PERSONAL))
         personal |= {_KEPT.key(name): to_array(tensor) for name, tensor in task.kept.items()}
         loss = task.mean_loss
         if not (math.isfinite(loss) and all(np.isfinite(v).all() for v in personal.values())):
             raise UserError("training diverged; lower training.lr")
-        update = {name: np.asarray(value) for name, value in update.items()}
         return Training(update, personal, loss, task.step * recipe.training.batch_size)
+
+    def _changes(self, job: Job) -> tuple[dict[str, Array], dict[str, Array]]:
+        """What to send, and what packing lost of it. That is owed, and joins the next update."""
+        manifest, changes = self.slot.manifest, {}
+        for name, weights in self.slot.read(manifest.names(Role.TRAINED)).items():
+            weights -= job.shared[name]
+            if _OWED.key(DELTA.key(name)) in job.personal:
+                weights += job.personal[_OWED.key(DELTA.key(name))]
+            changes[DELTA.key(name)] = weights
+        if (packing := self.recipe.transfer.up) is None:
+            return changes, {}
+        entries = DELTA.like(manifest.of(Role.TRAINED))
+        packed = packing.pack(changes, entries.values())
+        arrived = unpacked(packed, entries)
+        return packed, {_OWED.key(n): changes[n] - arrived[n] for n in changes if n not in packed}
 
     def _tensors(self, arrays: Arrays, prefix: str) -> dict[str, Tensor]:
         """Those that are a method's state, and no part of the model."""
@@ -167,13 +190,20 @@ class _Site:
     def loss(self, output: Any, target: Any) -> Tensor:
         return scoring.loss_of(self.trainer.app, output, target)
 
-    def optimiser(self, parameters: list[nn.Parameter], lr: float) -> torch.optim.Optimizer:
+    def optimiser(self, parameters: list[nn.Parameter], lr: float) -> Stepper:
         if own := self.trainer.app.optimiser:
             return own(parameters, lr)
         training = self.trainer.recipe.training
-        return torch.optim.SGD(
-            parameters, lr, training.momentum, weight_decay=training.weight_decay, fused=True
-        )
+        return Sgd(parameters, lr, training.momentum, training.weight_decay)
+
+    def precision(self) -> AbstractContextManager[object]:
+        if self.trainer.recipe.training.precision == "float32":
+            return nullcontext()
+        # No cache of cast weights: an objective may move them in mid-step.
+        return torch.autocast(self.trainer.device.type, torch.bfloat16, cache_enabled=False)
+
+    def recording(self) -> Recording | None:
+        return Recording() if self.trainer.replays else None
 
     def exchange(self, key: str, values: Tensor) -> tuple[Tensor, int]:
         average, members = self.job.exchange(key, to_array(values).reshape(-1))

@@ -15,20 +15,20 @@ from fedkeel.errors import Reason, Refusal, UserError
 from fedkeel.manifest import Manifest, Role
 from fedkeel.moments import Statistics
 from fedkeel.tasks import ACCURACY, Assignment, Kind, Score
-from fedkeel.tensors import Array, Arrays, digest_of
+from fedkeel.tensors import Array, Arrays
 from fedkeel.v1 import federation_pb2 as pb
 from fl_client.apps import own_traceback
 from fl_client.benches import Benches
 from fl_client.core import Failure, Trained, Work
+from fl_client.devices import memory_advice
 from fl_client.holdings import Holdings
 from fl_client.link import CALL_S, Link
 from fl_client.metrics import Metrics
 from fl_client.trainer import Exchange, Job, Stopped, Trainer, Training
-from fl_client.transfers import DamagedDownload, fetch
+from fl_client.transfers import Bundles, DamagedDownload
 
 log = structlog.get_logger()
 
-CACHED_BUNDLES = 6
 _STOP_CHECK_S = 0.1
 
 Result = Trained | Statistics | Score | Failure | None
@@ -51,8 +51,7 @@ class Workshop:
         self._link = link
         self._metrics = metrics
         # A client that has built the same frozen weights itself never fetches them.
-        self._bundles = {digest_of(built.constants): built.constants}
-        self._fetching = asyncio.Lock()
+        self._bundles = Bundles(link, built.manifest, built.constants)
         for kind in Kind:
             metrics.phase.labels(kind)
 
@@ -61,10 +60,8 @@ class Workshop:
         return cls(benches, await benches.use(_built), link, metrics)
 
     async def do(self, holdings: Holdings, work: Work, stop: threading.Event) -> Result:
-        shared: dict[str, Array] = {}
         try:
-            for digest in work.task.bundles:
-                shared |= await self._bundle(holdings.caller, digest)
+            shared = await self._bundles.of(holdings.caller, work.task)
         except DamagedDownload as error:
             return Failure(str(error))
         except Refusal as refusal:
@@ -75,17 +72,6 @@ class Workshop:
         return await self._benches.use(
             lambda trainer: self._compute(trainer, holdings, work, shared, stop, exchange)
         )
-
-    async def _bundle(self, caller: pb.Caller, digest: str) -> Arrays:
-        """Fetched once for all the process's clients."""
-        async with self._fetching:
-            bundle = self._bundles.pop(digest, None)
-            if bundle is None:
-                bundle = await fetch(self._link, caller, digest)
-            self._bundles[digest] = bundle
-            if len(self._bundles) > CACHED_BUNDLES:
-                del self._bundles[next(iter(self._bundles))]
-            return bundle
 
     def _exchange(self, caller: pb.Caller, task: Assignment, stop: threading.Event) -> Exchange:
         loop, steps = asyncio.get_running_loop(), itertools.count()
@@ -151,6 +137,8 @@ class Workshop:
         except UserError as error:
             return Failure(str(error))
         except (Exception, SystemExit) as error:
+            if advice := memory_advice(error, trainer.device):
+                return Failure(advice)
             log.error("task crashed", client=client, kind=str(kind), exception=own_traceback(error))
             # The error's text may quote a sample, so it stays on the device.
             return Failure(f"{type(error).__name__}; the client's log has the traceback")

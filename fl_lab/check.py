@@ -10,7 +10,7 @@ import numpy as np
 from fedkeel.app import App
 from fedkeel.config import Config
 from fedkeel.errors import Refusal, UserError
-from fedkeel.manifest import DELTA, Role, layout_of
+from fedkeel.manifest import Role
 from fedkeel.tensors import Array, Arrays
 from fl_client import apps
 from fl_client.data.base import Data, Splits
@@ -68,10 +68,9 @@ def _work(config: Config, app: App, data: Splits, device_name: str) -> Iterator[
     manifest = trainer.slot.manifest
     door.check_manifest(manifest, config)
     model: dict[str, Array] = trainer.slot.first_weights(read_first_weights(config))
-    entries = config.update_entries(manifest, 0)
     yield (
         f"model: {sum(model[name].size for name in manifest.names(Role.TRAINED)):,} trained "
-        f"values on {device}; an update is {layout_of(entries).size / 1e6:.2f} MB"
+        f"values on {device}; an update is {config.update_layout(manifest, 0).size / 1e6:.2f} MB"
     )
     if config.norm.measures and not manifest.layers:
         yield f"warning: the model has no unfrozen batch norm, so {config.method.norm} does nothing"
@@ -98,10 +97,9 @@ def _train(trainer: Trainer, config: Config, job: Job) -> Iterator[str]:
         yield f"statistics: {len(statistics.layers)} of {len(manifest.layers)} layers measured"
     with apps.running("training"):
         result = trainer.train(job)
-    door.check_update(result.update, config.update_entries(manifest, 0), config)
+    change = door.check_update(result.update, config.update_entries(manifest, 0), config)
     yield f"training: {result.samples} samples, at a mean loss of {result.loss:.4g}"
-    still = [n for n in manifest.names(Role.TRAINED) if not result.update[DELTA.key(n)].any()]
-    if len(still) == len(manifest.of(Role.TRAINED)) and result.samples:
+    if result.samples and not change:
         yield "warning: no weight moved; check the loss and training.lr"
     if moved := _changed(trainer.slot.read(manifest.names(Role.CONSTANT)), job.shared):
         yield f"warning: training changes the buffer {moved[0]!r}, which no round will keep"

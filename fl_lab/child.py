@@ -45,7 +45,7 @@ def _clients() -> None:
         command.start_logs(command.LogFormat.TEXT)
         server = Address.parse(orders["server"], "the server's address")
         app, shares = load_app(orders["app"]), [Share(*share) for share in orders["shares"]]
-        options = Options(server, choose_device(orders["device"]), app, orders["threads"])
+        options = Options(server, choose_device(*orders["device"]), app, orders["threads"])
         asyncio.run(host(tenants(shares, app, Path(orders["states"])), options))
 
 

@@ -21,6 +21,7 @@ from fl_lab.shares import Share
 from fl_lab.survey import survey
 
 EVALUATOR = "evaluator"
+_LONG_ROUND = 500  # Steps.
 
 
 def cores() -> int:
@@ -49,10 +50,19 @@ class Plan:
 
     def hosts(self) -> list[list[Share]]:
         """The clients of each process, with about as much data in each."""
-        wanted = self.config.simulation.processes or min(cores(), self.config.round.cohort)
-        count = min(wanted, len(self.shares))
+        count = min(self.config.simulation.processes or self._processes(), len(self.shares))
         ordered = sorted(self.shares, key=lambda share: -len(share.train))
         return [ordered[index::count] for index in range(count)]
+
+    def _processes(self) -> int:
+        """One a core. But a cohort falls unevenly on them, and a long round leaves a core idle
+        for a quarter of its time; with twice as many, the system shares the work out."""
+        config, cohort = self.config, self.config.round.cohort
+        samples = sum(len(share.train) for share in self.shares) / len(self.shares)
+        steps = config.training.steps or samples / config.training.batch_size
+        light = config.model.built_in and config.model.built_in.light
+        doubled = light and cohort * steps >= _LONG_ROUND and 1 < cores() <= cohort / 4
+        return 2 * cores() if doubled else min(cores(), cohort)
 
 
 def make_plan(config: Config) -> Plan:

@@ -126,8 +126,8 @@ def _supervise(plan: Plan, out: Path, device: str, metrics: str | None) -> None:
             flags["metrics"] = metrics
         server.send([f"--{flag}={value}" for flag, value in flags.items()])
         address = _address(server)
-        for host, shares in zip(hosts, groups, strict=True):
-            orders = {"server": address, "device": device, "app": config.simulation.app}
+        for turn, (host, shares) in enumerate(zip(hosts, groups, strict=True)):
+            orders = {"server": address, "device": (device, turn), "app": config.simulation.app}
             threads, states = max(cores() // len(hosts), 1), str(out / CLIENTS)
             host.send({**orders, "threads": threads, "states": states, "shares": shares})
         _watch(out, config, server, hosts, progress, before)

@@ -7,10 +7,11 @@ from collections.abc import Callable
 import numpy as np
 
 from fedkeel.config import Config
-from fedkeel.manifest import Manifest, Role
+from fedkeel.manifest import DELTA, Manifest, Role
 from fedkeel.moments import Moments, Statistics
 from fedkeel.objectives.base import Closing
-from fedkeel.tensors import DTYPES, Array, Arrays
+from fedkeel.packing import unpacked
+from fedkeel.tensors import DTYPES, Array, Arrays, length
 from fedkeel.updates import Update, Updates
 from fl_server.core.effects import Barrier, Commit, Job, Product, Serve, Start
 from fl_server.core.records import Task
@@ -57,7 +58,7 @@ class Aggregation:
 
     def _commit(self, job: Commit) -> Product:
         norm, objective, base = self._config.norm, self._config.objective, job.base
-        model = dict(self._read(base.weights))
+        model = dict(self._read(base.exact or base.weights))
         before = self._trained(model)
         updates, pooled = self._updates(job, before), self._pool(job.moments)
         rule_state, state = (
@@ -89,14 +90,21 @@ class Aggregation:
         trained = self._trained(model)
         sent = self._config.objective.broadcast(trained, state)
         sent = self._config.rule.broadcast(sent, rule_state)
-        digest = self._write(model)
+        digest = self._write(self._packed(model))
         return Product(
             weights=digest,
-            sent=digest if sent is trained else self._write(model | self._typed(sent)),
+            sent=digest
+            if sent is trained
+            else self._write(self._packed(model | self._typed(sent))),
+            exact=self._write(model) if self._config.transfer.down else "",
             rule_state=self._store(rule_state),
             objective_state=self._store(state),
             constants=constants,
         )
+
+    def _packed(self, model: Arrays) -> Arrays:
+        down = self._config.transfer.down
+        return down.pack(model, self._manifest.entries.values()) if down else model
 
     def _store(self, arrays: Arrays) -> str:
         return self._write(self._typed(arrays)) if arrays else ""
@@ -120,12 +128,12 @@ class Aggregation:
         longest = limits.update_ratio * statistics.median_high(lengths)
         if max(lengths) > longest:
             # Honest lengths differ widely with a client's steps, but seldom exceed the model's own.
-            own = math.sqrt(sum(np.square(w, dtype=float).sum() for w in trained.values()))
-            longest = max(longest, own)
+            longest = max(longest, length(trained, trained))
         longest = min(longest, limits.update_norm or math.inf)
+        changes = DELTA.like(self._manifest.of(Role.TRAINED))
         updates = [
             Update(
-                self._read(task.digest),
+                unpacked(self._read(task.digest), changes),
                 task.samples,
                 staleness=job.base.number - task.version,
                 shrink=longest / task.norm if task.norm > longest else 1.0,

@@ -14,6 +14,7 @@ from fedkeel.config import Config
 from fedkeel.credentials import Credentials
 from fedkeel.disk import claim
 from fedkeel.errors import UserError
+from fedkeel.memory import return_freed_memory
 from fedkeel.transport import Address
 from fedkeel.v1.federation_pb2_grpc import add_FederationServiceServicer_to_server
 from fedkeel.v1.identity_pb2_grpc import add_IdentityServiceServicer_to_server
@@ -24,7 +25,6 @@ from fl_server.first_weights import read_first_weights
 from fl_server.gate import Gate
 from fl_server.guard import connection_limits
 from fl_server.ledger import Ledger
-from fl_server.memory import WINDOW_OPTIONS, return_freed_memory
 from fl_server.metrics import Metrics
 from fl_server.register import Register
 from fl_server.reports import Reports
@@ -68,7 +68,7 @@ async def serve(config: Config, options: Options) -> None:
     with claim(options.state):
         check_resume(options.state, config)
         limits = connection_limits(bool(credentials))
-        server = grpc.aio.server(options=[*transport.SERVER_OPTIONS, *WINDOW_OPTIONS, *limits])
+        server = grpc.aio.server(options=[*transport.SERVER_OPTIONS, *limits])
         address = _bind(server, options.listen, credentials)
         metrics = Metrics()
         if options.metrics:

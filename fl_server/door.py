@@ -8,13 +8,13 @@ import numpy as np
 
 from fedkeel.config import Config
 from fedkeel.errors import invalid
-from fedkeel.manifest import DELTA, Entry, Manifest, Role, layout_of
+from fedkeel.manifest import DELTA, MAX_MODEL_BYTES, Entry, Manifest, Role, layout_of
 from fedkeel.moments import Statistics
+from fedkeel.packing import unpacked
 from fedkeel.tasks import ACCURACY, MAX_METRICS, MAX_NAME, METRIC_NAME, Score, is_client_name
-from fedkeel.tensors import DTYPES, Array, Arrays, Layout
+from fedkeel.tensors import DTYPES, Array, Arrays, Layout, slices, sum_of_squares
 
 MAX_SAMPLES = 10**9
-MAX_MODEL_BYTES = 16 << 30
 MAX_TENSORS = 10_000
 MAX_COUNT = 10**15
 MAX_EXCHANGED, MAX_KEY = 65_536, 300
@@ -60,8 +60,8 @@ def check_manifest(manifest: Manifest, config: Config) -> None:
                 raise invalid(f"the statistic {name!r:.200} of {channels} channels is missing")
 
 
-def check_layout(layout: Layout, entries: dict[str, Entry]) -> None:
-    if difference := layout_of(entries).difference(layout):
+def check_layout(layout: Layout, expected: Layout) -> None:
+    if difference := expected.difference(layout):
         raise invalid(f"tensor {difference}")
 
 
@@ -82,16 +82,18 @@ def _check_range(name: str, values: Array, low: float, high: float) -> None:
 
 def check_update(arrays: Arrays, entries: dict[str, Entry], config: Config) -> float:
     """Returns the length of the change that an update makes to the trained tensors."""
-    squares = 0.0
+    squares, arrays = 0.0, unpacked(arrays, entries)
     for name, entry in entries.items():
-        values = arrays[name]
-        if name.startswith(DELTA.key("")):
-            _check_range(repr(name), values, -MAX_CHANGE, MAX_CHANGE)
-            squares += float(np.square(values, dtype=np.float64).sum())
-        elif entry.variance:
-            _check_range(repr(name), values, 0, MAX_VARIANCE)
-        else:
-            _check_range(repr(name), values, -MAX_VALUE, MAX_VALUE)
+        for values in slices(arrays, name):
+            if name.startswith(DELTA.key("")):
+                part = sum_of_squares(values)
+                if not part <= MAX_CHANGE**2:  # Otherwise every value is in range.
+                    _check_range(repr(name), values, -MAX_CHANGE, MAX_CHANGE)
+                squares += part
+            elif entry.variance:
+                _check_range(repr(name), values, 0, MAX_VARIANCE)
+            else:
+                _check_range(repr(name), values, -MAX_VALUE, MAX_VALUE)
     if why := config.norm.objection(arrays) or config.objective.objection(arrays):
         raise invalid(why)
     return math.sqrt(squares)

@@ -26,6 +26,7 @@ from fl_server.spool import Spool
 log = structlog.get_logger()
 
 TICK_S = 0.1
+_HELD_BYTES = 32 << 20  # Of the blobs that one job reads. Larger ones stay on disk.
 
 Answer = TypeVar("Answer")
 
@@ -112,10 +113,14 @@ class Driver:
                     outcomes = [self._apply(step) for step in steps]
                     effects = self.core.settle()
                     staged = [blob for step in steps for blob in step.staged]
-                    if staged or effects.writes or effects.collect:
-                        spared = {*self.core.book.live, *self._uploading}
-                        await loop.run_in_executor(writer, self._store, staged, effects, spared)
+                    if staged or effects.writes:
+                        await loop.run_in_executor(writer, self._store, staged, effects)
                     self._announce(steps, outcomes, effects)
+                    if effects.collect:  # Nobody waits for it, but later writes queue behind it.
+                        spared = {*self.core.book.live, *self._uploading}
+                        pinned = self.core.book.pinned()
+                        collecting = loop.run_in_executor(writer, self._collect, pinned, spared)
+                        collecting.add_done_callback(self._check)
                     with suppress(TimeoutError):
                         async with asyncio.timeout(TICK_S):
                             await self._stirred.wait()
@@ -129,13 +134,18 @@ class Driver:
         except Refusal as refusal:
             return refusal
 
-    def _store(self, staged: list[Staged], effects: Effects, spared: set[int]) -> None:
+    def _store(self, staged: list[Staged], effects: Effects) -> None:
         self.blobs.publish(staged)
         if effects.writes:
             self._ledger.save(effects)
-        if effects.collect:
-            self.blobs.keep_only(self.core.book.pinned())
-            self.spool.keep_only(spared)
+
+    def _collect(self, pinned: set[str], spared: set[int]) -> None:
+        self.blobs.keep_only(pinned)
+        self.spool.keep_only(spared)
+
+    def _check(self, work: asyncio.Future[None]) -> None:
+        if not work.cancelled() and (error := work.exception()):
+            self.fail(error)
 
     def _announce(self, steps: list[_Step], outcomes: list[Any], effects: Effects) -> None:
         for step, outcome in zip(steps, outcomes, strict=True):
@@ -167,13 +177,16 @@ class Driver:
     async def _run_job(self, job: Job) -> None:
         staged: list[Staged] = []
 
+        def read(digest: str) -> Arrays:
+            return self.blobs.open(digest).held(_HELD_BYTES // (len(inputs(job)) + 4))
+
         def write(arrays: Arrays) -> str:
             staged.append(self.blobs.stage(arrays))
             return staged[-1].digest
 
         manifest = self.core.book.manifest
         assert manifest
-        work = Aggregation(self.core.config, manifest, self.blobs.open, write)
+        work = Aggregation(self.core.config, manifest, read, write)
         try:
             product = await asyncio.to_thread(work.run, job)
         except (OSError, MemoryError):

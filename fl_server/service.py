@@ -4,7 +4,6 @@ import asyncio
 import hashlib
 from collections.abc import AsyncIterator
 from contextlib import suppress
-from functools import lru_cache
 
 import structlog
 
@@ -19,6 +18,7 @@ from fedkeel.v1.federation_pb2_grpc import FederationServiceServicer
 from fl_server import door
 from fl_server.core.exchange import Average, Part
 from fl_server.core.federation import Caller, Claim, Federation
+from fl_server.downloads import Downloads
 from fl_server.driver import Driver
 from fl_server.gate import Context, Gate
 from fl_server.metrics import Metrics
@@ -42,8 +42,8 @@ class Service(FederationServiceServicer):
         self._driver = driver
         self._config = driver.core.config
         self._metrics = metrics
+        self._downloads = Downloads(driver.blobs)
         self._uploads = Uploads(driver, metrics)
-        self._open_blob = lru_cache(8)(driver.blobs.open)  # Each is hashed once, not per client.
 
     @property
     def _manifest(self) -> Manifest:
@@ -102,21 +102,20 @@ class Service(FederationServiceServicer):
             await self._driver.step(lambda core: core.check_fetch(caller, request.digest))
             try:
                 await self._send(request, context)
-            except (FileNotFoundError, DamagedBlob):
+            except DamagedBlob:
                 # Collected since, if the task has ended. If not, the blob is lost.
                 await self._driver.step(lambda core: core.check_fetch(caller, request.digest))
                 await self._driver.lose(request.digest)
                 raise Refusal(Reason.UNKNOWN_DIGEST, "that bundle was lost; poll") from None
 
     async def _send(self, request: pb.FetchRequest, context: Context) -> None:
-        blob = await asyncio.to_thread(self._open_blob, request.digest)
+        blob = await self._downloads.open(request.digest)
         if request.offset > blob.layout.size:
             raise invalid(f"the bundle has only {blob.layout.size} bytes")
         await context.write(pb.FetchResponse(bundle=wire.bundle_message(blob.layout, blob.digest)))
-        for offset, length in wire.chunk_spans(request.offset, blob.layout.size):
-            data = await asyncio.to_thread(blob.read, offset, length)
-            await context.write(pb.FetchResponse(chunk=tensor_pb2.Chunk(offset=offset, data=data)))
-            self._metrics.bytes.labels("sent").inc(len(data))
+        for offset, length in wire.chunk_spans(request.offset, blob.layout.size, request.retry):
+            await context.write(await self._downloads.chunk(blob, offset, length))
+            self._metrics.bytes.labels("sent").inc(min(length, blob.layout.size - offset))
 
     async def SubmitStatistics(
         self, request: pb.SubmitStatisticsRequest, context: Context
@@ -200,7 +199,7 @@ class Service(FederationServiceServicer):
     async def FailTask(self, request: pb.FailTaskRequest, context: Context) -> pb.FailTaskResponse:
         async with self._gate.calling(context, request.caller) as caller:
             why = request.reason[:MAX_REASON]
-            self._open_blob.cache_clear()  # The cause may be a blob that has gone bad since.
+            self._downloads.doubt()  # The cause may be a blob that has gone bad since.
             await self._driver.step(lambda core: core.fail(caller, request.task, why))
         return pb.FailTaskResponse()
 

@@ -1,6 +1,7 @@
 """Uploads in progress. They live on disk, so they take no memory and outlast a broken call."""
 
 import os
+import re
 from collections.abc import Collection
 from pathlib import Path
 
@@ -8,6 +9,8 @@ from fedkeel.blobs import Blob, DamagedBlob
 from fedkeel.disk import make_folder
 from fedkeel.errors import Reason, Refusal
 from fedkeel.tensors import Layout
+
+_NAME = re.compile("([0-9]+)-[0-9a-f]{64}")
 
 
 class Spool:
@@ -20,9 +23,9 @@ class Spool:
         """The upload's file, and how many bytes of the data it has."""
         make_folder(self._folder)
         path = self._folder / f"{task}-{digest}"
-        for other in self._folder.glob(f"{task}-*"):
-            if other != path:
-                other.unlink(missing_ok=True)
+        for owner, name in self._files():
+            if owner == task and name != path.name:
+                (self._folder / name).unlink(missing_ok=True)
         size = path.stat().st_size - len(layout.header) if path.exists() else -1
         if not 0 <= size <= layout.size:
             path.write_bytes(layout.header)
@@ -45,7 +48,10 @@ class Spool:
         return blob
 
     def keep_only(self, tasks: Collection[int]) -> None:
-        for path in self._folder.glob("[0-9]*-" + "[0-9a-f]" * 64):
-            task = path.name.partition("-")[0]
-            if task.isdecimal() and int(task) not in tasks:
-                path.unlink(missing_ok=True)
+        for task, name in self._files():
+            if task not in tasks:
+                (self._folder / name).unlink(missing_ok=True)
+
+    def _files(self) -> list[tuple[int, str]]:
+        names = os.listdir(self._folder) if self._folder.is_dir() else ()
+        return [(int(found[1]), found[0]) for found in map(_NAME.fullmatch, names) if found]

@@ -1,15 +1,15 @@
 """Receiving an update: refuse it before its bytes if possible, spool it, check it, acknowledge."""
 
 import asyncio
-import re
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from pathlib import Path
 from typing import Any, TypeVar
 
 from fedkeel import wire
-from fedkeel.blobs import Staged
+from fedkeel.blobs import DIGEST, Staged
 from fedkeel.errors import Reason, Refusal, invalid
-from fedkeel.manifest import Entry
+from fedkeel.manifest import Entry, layout_of
 from fedkeel.tasks import Kind
 from fedkeel.tensors import Layout
 from fedkeel.v1 import federation_pb2 as pb
@@ -50,6 +50,14 @@ async def refusing(driver: Driver, caller: Caller, claim: Claim) -> AsyncIterato
         raise
 
 
+def _check_offer(offer: pb.Offer, expected: Layout) -> None:
+    if not DIGEST.fullmatch(offer.bundle.digest):
+        raise invalid("a digest is 64 lower-case hex digits")
+    door.check_count("tensors", len(offer.bundle.tensors), len(expected.specs))
+    door.check_layout(wire.read_layout(offer.bundle), expected)
+    door.check_loss(offer.loss)
+
+
 class Uploads:
     def __init__(self, driver: Driver, metrics: Metrics) -> None:
         self._driver = driver
@@ -66,15 +74,16 @@ class Uploads:
     ) -> None:
         driver, digest = self._driver, offer.bundle.digest
         claim = Claim(offer.task, Kind.TRAINING, digest, offer.version)
-        await driver.step(lambda core: core.admit(caller, claim))
+        if claim.task in self._calls:  # Only the task's own client may take it over.
+            await driver.step(lambda core: core.admit(caller, claim))
         async with self._alone(claim.task), refusing(driver, caller, claim):
-            # Asked again, because the call that this one replaced may have completed the task.
             task = await driver.step(lambda core: core.admit(caller, claim))
             if task:
-                entries = self._entries(task)
-                layout = self._check_offer(offer, entries)
+                entries, layout = self._expected(task)
+                _check_offer(offer, layout)
                 path, offset = await _in_thread(driver.spool.begin, task.id, digest, layout)
                 await answer(pb.SubmitUpdateResponse(offset=offset))
+                last = b""
                 async for chunk in chunks:
                     data = chunk.data
                     if chunk.offset != offset or not 0 < len(data) <= wire.CHUNK_BYTES:
@@ -82,40 +91,45 @@ class Uploads:
                     offset += len(data)
                     if offset > layout.size:
                         raise invalid(f"the upload is longer than its {layout.size} bytes")
-                    await _in_thread(driver.spool.append, path, data)
+                    if offset < layout.size:
+                        await _in_thread(driver.spool.append, path, data)
+                    else:  # It goes to the disk with the checks, in one trip to a thread.
+                        last = data
                     self._metrics.bytes.labels("received").inc(len(data))
                 if offset < layout.size:
                     return  # Broken off. What came stays for the next call.
-                blob = await _in_thread(driver.spool.finish, path, digest)
-                norm = await _in_thread(door.check_update, blob, entries, driver.core.config)
-                await to_its_end(
-                    self._accept(caller, claim, Staged(path, digest), offer.loss, norm)
-                )
+                await to_its_end(self._accept(caller, claim, path, last, entries, offer.loss))
         await answer(pb.SubmitUpdateResponse(acknowledged=True))
 
     async def _accept(
-        self, caller: Caller, claim: Claim, file: Staged, loss: float, norm: float
+        self,
+        caller: Caller,
+        claim: Claim,
+        path: Path,
+        last: bytes,
+        entries: dict[str, Entry],
+        loss: float,
     ) -> None:
-        staged = await asyncio.to_thread(self._driver.blobs.adopt, file)
-        await self._driver.step(
-            lambda c: c.receive(caller, claim, file.digest, loss, norm), [staged]
-        )
+        driver, digest = self._driver, claim.fingerprint
 
-    def _entries(self, task: Task) -> dict[str, Entry]:
-        core = self._driver.core
-        assert core.book.manifest
+        def check() -> tuple[float, Staged]:
+            driver.spool.append(path, last)
+            update = driver.spool.finish(path, digest).held(wire.CHUNK_BYTES)
+            norm = door.check_update(update, entries, driver.core.config)
+            return norm, driver.blobs.adopt(Staged(path, digest))
+
+        norm, staged = await asyncio.to_thread(check)
+        await driver.step(lambda core: core.receive(caller, claim, digest, loss, norm), [staged])
+
+    def _expected(self, task: Task) -> tuple[dict[str, Entry], Layout]:
+        """An upload's tensors, and how they travel."""
+        config, manifest = self._driver.core.config, self._driver.core.book.manifest
+        assert manifest
         if task.kind is Kind.INITIAL:
-            return core.book.manifest.first(from_file=bool(task.bundles))
-        return core.config.update_entries(core.book.manifest, task.version)
-
-    def _check_offer(self, offer: pb.Offer, entries: dict[str, Entry]) -> Layout:
-        if not re.fullmatch("[0-9a-f]{64}", offer.bundle.digest):
-            raise invalid("a digest is 64 lower-case hex digits")
-        door.check_count("tensors", len(offer.bundle.tensors), len(entries))
-        layout = wire.read_layout(offer.bundle)
-        door.check_layout(layout, entries)
-        door.check_loss(offer.loss)
-        return layout
+            entries = manifest.first(from_file=bool(task.bundles))
+            return entries, layout_of(entries)
+        entries = config.update_entries(manifest, task.version)
+        return entries, config.update_layout(manifest, task.version)
 
     @asynccontextmanager
     async def _alone(self, task: int) -> AsyncIterator[None]:

@@ -194,7 +194,12 @@ def example(name, data, *overrides):
 
 def test_the_fine_tuning_example_sends_only_what_it_trains(images):
     rows = example(
-        "finetune", images, "model.settings.pretrained=false", "model.image_size=32", "rounds=2", "simulation.clients=2"
+        "finetune",
+        images,
+        "model.settings.pretrained=false",
+        "model.image_size=32",
+        "rounds=2",
+        "simulation.clients=2",
     )
     assert rows[-1]["test_loss"] != rows[0]["test_loss"]
     with Ledger.reading(Path("run/server")) as ledger:

@@ -1,9 +1,9 @@
-import hashlib
 import re
 from pathlib import Path
 
 import numpy as np
 import pytest
+from blake3 import blake3
 from safetensors.numpy import load_file
 
 from fedkeel import transport, wire
@@ -38,7 +38,7 @@ def test_a_blob_is_a_safetensors_file_named_by_its_hash(tmp_path):
     staged = blobs.stage(ARRAYS)
     blobs.publish([staged])
     path = tmp_path / staged.digest
-    assert staged.digest == hashlib.sha256(path.read_bytes()).hexdigest() == pack(ARRAYS)[0].digest
+    assert staged.digest == blake3(path.read_bytes()).hexdigest() == pack(ARRAYS)[0].digest
     assert_same(load_file(path))
     assert_same(blobs.open(staged.digest))
     path.write_bytes(path.read_bytes()[:-1] + b"!")
@@ -49,7 +49,7 @@ def test_a_blob_is_a_safetensors_file_named_by_its_hash(tmp_path):
 def test_the_digest_is_the_one_that_the_schema_describes():
     header = b'{"w":{"dtype":"F32","shape":[1],"data_offsets":[0,4]}}  '
     file = (56).to_bytes(8, "little") + header + b"\0\0\x80\x3f"
-    assert pack({"w": np.ones(1, np.float32)})[0].digest == hashlib.sha256(file).hexdigest()
+    assert pack({"w": np.ones(1, np.float32)})[0].digest == blake3(file).hexdigest()
 
 
 def test_a_manifest_crosses_the_wire_whole():

@@ -28,4 +28,8 @@ def _moved(value: Any, device: torch.device) -> Any:
         return {key: _moved(item, device) for key, item in value.items()}
     if isinstance(value, tuple | list):
         return [_moved(item, device) for item in value]
-    return value.to(device, non_blocking=True) if hasattr(value, "to") else value
+    if device.type == "cuda" and hasattr(
+        value, "pin_memory"
+    ):  # So that the copy waits for nothing.
+        return value.pin_memory().to(device, non_blocking=True)
+    return value.to(device) if hasattr(value, "to") else value

@@ -1,23 +1,29 @@
-"""Bundles on disk: safetensors files, each named by its SHA-256."""
+"""Bundles on disk: safetensors files, each named by its BLAKE3 hash."""
 
-import hashlib
 import os
+import re
 import uuid
 from collections.abc import Collection, Iterable
+from functools import lru_cache
+from io import BufferedReader, FileIO
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from blake3 import blake3
 
-from fedkeel.disk import make_folder, sync_folder
+from fedkeel.disk import make_folder, stamp, sync_folder
 from fedkeel.errors import UserError
 from fedkeel.tensors import DTYPES, Array, Arrays, Layout, Stored
+
+_HASHED_BYTES = 1 << 19
+DIGEST, _STAGED = re.compile("[0-9a-f]{64}"), re.compile(r"\.[0-9a-f]{32}")
 
 
 class DamagedBlob(UserError):
     def __init__(self, path: Path) -> None:
         super().__init__(
-            f"{path} is missing or damaged (its SHA-256 should be its name); "
+            f"{path} is missing or damaged (its BLAKE3 hash should be its name); "
             "restore it from a backup"
         )
         self.digest = path.name
@@ -31,31 +37,60 @@ class Staged(NamedTuple):
 
 
 class Blob(Stored):
-    """A bundle in a file, checked against its digest, and read one tensor at a time."""
+    """A bundle in a file, checked against its digest, and read a slice at a time."""
 
-    def __init__(self, path: Path, digest: str) -> None:
+    def __init__(self, path: Path, digest: str, known_whole: bool = False) -> None:
         self.path = path
         self.digest = digest
         try:
             with path.open("rb") as file:
-                if hashlib.file_digest(file, "sha256").hexdigest() != digest:
-                    raise DamagedBlob(path)
-                file.seek(0)
-                self.layout = Layout.from_json(file.read(int.from_bytes(file.read(8), "little")))
+                header = file.read(8)
+                if not known_whole:
+                    hasher = blake3(header)
+                    while piece := file.read(_HASHED_BYTES):
+                        hasher.update(piece)
+                    if hasher.hexdigest() != digest:
+                        raise DamagedBlob(path)
+                    file.seek(8)
+                self.layout = _layout(file.read(int.from_bytes(header, "little")))
                 self._start = file.tell()
-        except FileNotFoundError:
+        except (FileNotFoundError, ValueError):
             raise DamagedBlob(path) from None
 
     def slice(self, name: str, start: int, stop: int) -> Array:
         dtype = DTYPES[self.layout.specs[name].dtype]
-        offset = self._start + self.layout.offsets[name] + start * dtype.itemsize
-        return np.fromfile(self.path, dtype, stop - start, offset=offset)
+        values = np.empty(stop - start, dtype)
+        with self._at(self.layout.offsets[name] + start * dtype.itemsize) as file:
+            if file.readinto(values.view(np.uint8).data) < values.nbytes:
+                raise DamagedBlob(self.path)
+        return values
 
     def read(self, offset: int, size: int) -> bytes:
         """Bytes of the data, counted from its start."""
-        with self.path.open("rb") as file:
-            file.seek(self._start + offset)
-            return file.read(size)
+        with self._at(offset) as file:
+            data = file.read(size := min(size, self.layout.size - offset))
+        if len(data) < size:
+            raise DamagedBlob(self.path)
+        return data
+
+    def held(self, room: int) -> Arrays:
+        """Read all at once if it takes no more than `room` bytes, which is quicker."""
+        size = self.layout.size
+        return self.layout.view(self.read(0, size)) if size <= room else self
+
+    def _at(self, offset: int) -> BufferedReader:
+        try:
+            file = BufferedReader(FileIO(self.path), 512)
+        except FileNotFoundError:
+            raise DamagedBlob(self.path) from None
+        file.seek(self._start + offset)
+        return file
+
+
+@lru_cache(8)
+def _layout(header: bytes) -> Layout:
+    """Every update of a run has the same header."""
+    return Layout.from_json(header)
 
 
 class Blobs:
@@ -63,9 +98,19 @@ class Blobs:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self._whole: dict[str, tuple[int, int]] = {}  # Size and time, of files known to be whole.
 
     def open(self, digest: str) -> Blob:
-        return Blob(self.folder / digest, digest)
+        """A file that this process wrote or has checked is hashed again only if it has changed."""
+        path = self.folder / digest
+        now = stamp(path)
+        blob = Blob(path, digest, known_whole=self._whole.get(digest) == now)
+        self._whole[digest] = now
+        return blob
+
+    def doubt(self) -> None:
+        """Somebody has found a fault, and a failing disk changes no file's time."""
+        self._whole.clear()
 
     def _staging_path(self) -> Path:
         make_folder(self.folder)
@@ -77,9 +122,9 @@ class Blobs:
 
     def stage(self, arrays: Arrays) -> Staged:
         path = self._staging_path()
-        hasher = hashlib.sha256()
+        hasher = blake3()
         try:
-            with path.open("wb") as file:
+            with path.open("wb", buffering=_HASHED_BYTES) as file:
                 for piece in Layout.of(arrays).pieces(arrays):
                     hasher.update(piece)
                     file.write(piece)
@@ -94,17 +139,21 @@ class Blobs:
         if staged:
             make_folder(self.folder)
             for path, digest in staged:
-                path.replace(self.folder / digest)
+                self._whole[digest] = stamp(path.replace(self.folder / digest))
             sync_folder(self.folder)
 
     def keep_only(self, digests: Iterable[str]) -> None:
         """Delete every other blob. Staged files stay."""
         kept = set(digests)
-        for path in self.folder.glob("[0-9a-f]" * 64):
-            if path.name not in kept:
-                path.unlink()
+        for name in self._names(DIGEST):
+            if name not in kept:
+                (self.folder / name).unlink()
+                self._whole.pop(name, None)
 
     def drop_staged(self) -> None:
         """Delete what a killed process left half done."""
-        for path in self.folder.glob("." + "[0-9a-f]" * 32):
-            path.unlink()
+        for name in self._names(_STAGED):
+            (self.folder / name).unlink()
+
+    def _names(self, form: re.Pattern[str]) -> list[str]:
+        return [*filter(form.fullmatch, os.listdir(self.folder))] if self.folder.is_dir() else []

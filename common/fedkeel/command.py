@@ -25,7 +25,7 @@ Overrides = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override a setting, as in training.lr=0.003."),
 ]
-Device = Annotated[str, typer.Option(metavar="auto|cpu|cuda:N", help="Where to compute.")]
+Device = Annotated[str, typer.Option(metavar="auto|cpu|mps|cuda:N", help="Where to compute.")]
 AppName = Annotated[
     str | None, typer.Option("--app", metavar="MODULE:OBJECT", help="Your own model, data or loss.")
 ]

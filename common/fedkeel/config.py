@@ -23,8 +23,10 @@ from fedkeel.models import MODELS, Architecture
 from fedkeel.names import name_key
 from fedkeel.norms.base import Norm
 from fedkeel.objectives.base import Objective
+from fedkeel.packing import BLOCK, Packing
 from fedkeel.rules.base import Rule
 from fedkeel.settings import Settings
+from fedkeel.tensors import Layout
 from fedkeel.updates import Averaging
 
 APP = "app"  # The name of a model that each device's app builds.
@@ -158,6 +160,8 @@ class Training(Settings):
     clip: float = Field(default=10, ge=0)
     crop: int = Field(default=4, ge=0, le=256)
     flip: bool = True
+    precision: Annotated[str, _one_of(("float32", "bfloat16"))] = "float32"
+    cuda_graphs: bool = False
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:
@@ -208,6 +212,24 @@ class Round(Settings):
         return self
 
 
+class Transfer(Settings):
+    upload: Annotated[str, _one_of(("exact", "float16", "int8", "top-k"))] = "exact"
+    keep: float = Field(default=0.25, gt=0, lt=0.5)
+    download: Annotated[str, _one_of(("exact", "float16", "int8"))] = "exact"
+
+    def _packing(self, form: str) -> Packing | None:
+        top = Packing("I8", math.ceil(self.keep * BLOCK))
+        return {"float16": Packing("F16"), "int8": Packing("I8"), "top-k": top}.get(form)
+
+    @property
+    def up(self) -> Packing | None:
+        return self._packing(self.upload)
+
+    @property
+    def down(self) -> Packing | None:
+        return self._packing(self.download)
+
+
 class Evaluation(Settings):
     every: int = Field(default=10, ge=0)
     keep: int = Field(default=3, ge=0, le=1000)
@@ -239,6 +261,7 @@ class Recipe(Settings):
     method: Method = Field(default_factory=Method)
     training: Training = Field(default_factory=Training)
     round: Round = Field(default_factory=Round)
+    transfer: Transfer = Field(default_factory=Transfer)
 
     @cached_property
     def chosen(self) -> dict[str, Any]:
@@ -286,6 +309,15 @@ class Recipe(Settings):
             | self.objective.sends(manifest, version)
         )
 
+    def update_layout(self, manifest: Manifest, version: int) -> Layout:
+        """Those tensors as they travel. Only changes to the model are ever packed."""
+        up, entries = self.transfer.up, self.update_entries(manifest, version)
+        return Layout(
+            spec
+            for name, entry in entries.items()
+            for spec in (up.specs(entry) if up and name.startswith(DELTA.key("")) else [entry.spec])
+        )
+
     @model_validator(mode="before")
     @classmethod
     def _suit_the_model(cls, tree: Any) -> Any:
@@ -300,6 +332,11 @@ class Recipe(Settings):
         for name, method in self.chosen.items():
             if why := method.conflict(self):
                 raise ValueError(f"{name} {why}")
+        if self.transfer.upload == "top-k" and self.rule.centre:
+            raise ValueError(
+                f"{self.method.rule} would take the zeros of top-k updates for the clients' "
+                'opinion; use transfer.upload = "int8"'
+            )
         built_in = self.model.built_in
         if built_in and not built_in.batch_norm and self.method.norm != "bn":
             raise ValueError(
@@ -325,7 +362,7 @@ class Config(Recipe):
         return self.model_dump_json(
             exclude_unset=True,
             include={
-                **dict.fromkeys(("seed", "rounds", "training"), True),
+                **dict.fromkeys(("seed", "rounds", "training", "transfer"), True),
                 "method": {*KINDS, *self.chosen},
                 "model": set(Model.model_fields) - {"weights"},
                 "round": {"deterministic"},

@@ -23,6 +23,15 @@ def sync_folder(folder: Path) -> None:
         os.close(descriptor)
 
 
+def stamp(path: str | Path) -> tuple[int, int]:
+    """What changes when a file does."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return -1, -1
+    return status.st_size, status.st_mtime_ns
+
+
 def make_folder(folder: Path) -> None:
     """Create a folder and its parents, durably."""
     if not folder.is_dir():

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from fedkeel.tensors import Layout, Spec
 
+MAX_MODEL_BYTES = 16 << 30
+
 
 class Role(StrEnum):
     TRAINED = auto()

@@ -1,6 +1,5 @@
 """Bundles: named arrays, laid out end to end, and named by their digest."""
 
-import hashlib
 import json
 import math
 from abc import abstractmethod
@@ -9,10 +8,13 @@ from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from blake3 import blake3
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
 Arrays = Mapping[str, Array]
+
+SLICE = 1 << 17
 
 DTYPES: dict[str, np.dtype[Any]] = {
     "F16": np.dtype("<f2"),
@@ -93,12 +95,7 @@ class Layout:
         for name in self.specs:
             yield np.ascontiguousarray(arrays[name]).reshape(-1).view(np.uint8).data
 
-    def digest(self, data: bytes | bytearray) -> str:
-        hasher = hashlib.sha256(self.header)
-        hasher.update(data)
-        return hasher.hexdigest()
-
-    def view(self, data: bytes | bytearray) -> dict[str, Array]:
+    def view(self, data: bytes | memoryview) -> dict[str, Array]:
         """The tensors in `data`, without a copy."""
         return {
             name: np.ndarray(spec.shape, DTYPES[spec.dtype], data, self.offsets[name])
@@ -118,7 +115,7 @@ class Layout:
 
 
 def digest_of(arrays: Arrays) -> str:
-    hasher = hashlib.sha256()
+    hasher = blake3()
     for piece in Layout.of(arrays).pieces(arrays):
         hasher.update(piece)
     return hasher.hexdigest()
@@ -155,3 +152,21 @@ def slice_of(arrays: Arrays, name: str, start: int, stop: int) -> Array:
     if isinstance(arrays, Stored):
         return arrays.slice(name, start, stop)
     return arrays[name].reshape(-1)[start:stop]
+
+
+def slices(arrays: Arrays, name: str) -> Iterator[Array]:
+    """A tensor's values, in pieces that fit a processor's cache."""
+    size = math.prod(spec_in(arrays, name).shape)
+    return (slice_of(arrays, name, at, min(at + SLICE, size)) for at in range(0, size, SLICE))
+
+
+def sum_of_squares(values: Array) -> float:
+    """Of one slice. It may be infinite, though the values are not."""
+    wide = values.astype(np.promote_types(values.dtype, np.float32), copy=False)
+    with np.errstate(over="ignore", invalid="ignore"):
+        return float(np.einsum("i,i", wide, wide))  # Not BLAS, whose sum depends on its threads.
+
+
+def length(arrays: Arrays, names: Iterable[str]) -> float:
+    """Of these tensors, as one vector."""
+    return math.sqrt(sum(sum_of_squares(part) for name in names for part in slices(arrays, name)))

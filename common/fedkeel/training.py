@@ -4,17 +4,31 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
 from fedkeel.batch import Batch
 
 if TYPE_CHECKING:
-    import torch
     from torch import Tensor, nn
 
     from fedkeel.config import Recipe
+
+
+_RECORDED_STEP = 4  # Those before it warm the GPU's libraries up.
+
+
+class Stepper(Protocol):
+    def zero_grad(self) -> None: ...
+
+    def step(self) -> object: ...
+
+
+class Recording(Protocol):
+    def of(self, batch: Batch) -> AbstractContextManager[Batch]: ...
+
+    def replay(self, batch: Batch) -> None: ...
 
 
 class Site(Protocol):
@@ -35,7 +49,13 @@ class Site(Protocol):
     def loss(self, output: Any, target: Any) -> Tensor:
         """The app's loss, or cross-entropy."""
 
-    def optimiser(self, parameters: list[nn.Parameter], lr: float) -> torch.optim.Optimizer: ...
+    def optimiser(self, parameters: list[nn.Parameter], lr: float) -> Stepper: ...
+
+    def precision(self) -> AbstractContextManager[object]:
+        """Mixed precision, if that is set."""
+
+    def recording(self) -> Recording | None:
+        """A CUDA graph, if that is set."""
 
     def exchange(self, key: str, values: Tensor) -> tuple[Tensor, int]:
         """The cohort's average of `values`, and its size. Waits until all have given theirs."""
@@ -53,21 +73,26 @@ class LocalTraining:
     received: Mapping[str, Tensor]  # The objective's state, if the server sends it.
     kept: dict[str, Tensor]  # The client's own state. It is stored only if the update is applied.
     sent: dict[str, Tensor] = field(default_factory=dict)  # What methods add to the update.
-    step: int = 0  # Steps taken.
+    step: int = 0  # Steps begun.
     cleanup: ExitStack = field(default_factory=ExitStack)  # Unwound when the task ends.
     after_gradients: list[Callable[[], None]] = field(default_factory=list)  # Before clipping.
     _losses: list[Tensor] = field(default_factory=list)
     _repeating: bool = False
+    _watched: bool = False
 
     @property
     def lr(self) -> float:
         return self.recipe.lr * self.recipe.training.lr_decay**self.version
 
     @property
+    def _mixed(self) -> bool:
+        return self.recipe.training.precision != "float32"
+
+    @property
     def mean_loss(self) -> float:
         import torch
 
-        return float(torch.stack(self._losses).mean()) if self._losses else 0.0
+        return float(torch.stack(self._losses).float().mean()) if self._losses else 0.0
 
     def steps(self, passes: int = 1, offsets: Mapping[str, Tensor] = {}) -> Iterator[Batch]:
         """Yields each batch. Leave gradients on the model: they are then clipped and applied.
@@ -79,17 +104,28 @@ class LocalTraining:
         clip = self.recipe.training.clip
         parameters = [p for p in self.model.parameters() if p.requires_grad]
         optimiser = self.site.optimiser(parameters, self.lr)
-        for _ in range(passes):
-            for batch in self.site.batches():
-                optimiser.zero_grad()
-                yield batch
+        # A replay runs no Python, so nothing may count on seeing each step.
+        unobserved = self.recipe.objective.replayable and not (
+            self.after_gradients or self._watched
+        )
+        recording = self.site.recording() if unobserved else None
+        for batch in (batch for _ in range(passes) for batch in self.site.batches()):
+            self.step += 1
+            if recording and self.step > _RECORDED_STEP:
+                self._losses.insert(-1, self._losses[-1].clone())  # The replay overwrites the last.
+                recording.replay(batch)
+                continue
+            optimiser.zero_grad()
+            recorder = recording.of if recording and self.step == _RECORDED_STEP else nullcontext
+            with recorder(batch) as given:
+                with self.site.precision():
+                    yield given
                 for adjust in self.after_gradients:
                     adjust()
                 if clip:
                     torch.nn.utils.clip_grad_norm_(parameters, clip, foreach=True)
                 self.add_to_gradients(offsets)
                 optimiser.step()
-                self.step += 1
 
     def loss(self, batch: Batch) -> Tensor:
         """The task's own loss."""
@@ -97,7 +133,10 @@ class LocalTraining:
 
     def backward(self, loss: Tensor) -> None:
         """Take the gradients of `loss`, and count it in the loss that the client reports."""
-        loss.backward()
+        import torch
+
+        with torch.autocast(loss.device.type, enabled=False) if self._mixed else nullcontext():
+            loss.backward()
         self._losses.append(loss.detach())
 
     def add_to_gradients(self, terms: Mapping[str, Tensor], scale: float = 1) -> None:
@@ -143,6 +182,7 @@ class LocalTraining:
     def watch(self, layers: Mapping[str, nn.Module], see: Callable[[str, Tensor], None]) -> None:
         """Show `see` each batch's input to these layers, once."""
         names = {layer: name for name, layer in layers.items()}
+        self._watched = True
 
         def hook(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
             # A reference copies the hook, but its layers are others.

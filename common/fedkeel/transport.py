@@ -42,6 +42,10 @@ SERVER_OPTIONS = [
     *_KEEPALIVE,
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
     ("grpc.so_reuseport", 0),  # Or two servers share a port, and split the clients.
+    # gRPC would otherwise widen each connection's window until it buffered most of an upload.
+    # A fixed window allows 1 MiB a round trip: 10 MB/s for each client at 100 ms.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 1 << 20),
 ]
 CLIENT_OPTIONS = [
     *_KEEPALIVE,

@@ -1,20 +1,21 @@
 """A round's updates, as methods see them."""
 
 import math
+import operator
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from fedkeel.manifest import DELTA, Channel
 from fedkeel.moments import Moments, pool
-from fedkeel.tensors import DTYPES, Array, Arrays, slice_of, spec_in
+from fedkeel.tensors import DTYPES, SLICE, Array, Arrays, slice_of, spec_in
 
 Centre = Callable[[Array], Array]  # Reduces the first axis, which has one row for each client.
 
-_SLICE = 1 << 16  # Values summed at a time, which fit a processor's cache.
 _SORTED = 1 << 21  # Values sorted at a time, over all clients.
 
 
@@ -106,7 +107,7 @@ class Updates:
         return [weight / total for weight in weights]
 
     def _sum(self, key: str, factors: Sequence[float]) -> Array:
-        return self._by_slice(key, factors, _SLICE, lambda rows: sum(rows, np.zeros(())))
+        return self._by_slice(key, factors, SLICE, lambda rows: reduce(operator.iadd, rows))
 
     def _centre(self, key: str, factors: Sequence[float]) -> Array:
         centre = self.averaging.centre
@@ -119,13 +120,13 @@ class Updates:
         key: str,
         factors: Sequence[float],
         length: int,
-        reduce: Callable[[Iterator[Array]], Array],
+        combine: Callable[[Iterator[Array]], Array],
     ) -> Array:
         spec = spec_in(self.each[0].arrays, key)
         result = np.empty(math.prod(spec.shape), np.promote_types(DTYPES[spec.dtype], np.float32))
         for start in range(0, len(result), length):
             stop = min(start + length, len(result))
-            result[start:stop] = reduce(
+            result[start:stop] = combine(
                 np.multiply(slice_of(update.arrays, key, start, stop), factor, dtype=float)
                 for update, factor in zip(self.each, factors, strict=True)
             )

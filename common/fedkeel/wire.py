@@ -20,10 +20,10 @@ _ROLES = {tensor_pb2.Role.Value(f"ROLE_{role.name}"): role for role in Role}
 _KINDS = {federation_pb2.TaskKind.Value(f"TASK_KIND_{kind.name}"): kind for kind in Kind}
 
 
-def chunk_spans(start: int, size: int) -> Iterator[tuple[int, int]]:
-    """Offsets and lengths. They start small and double, so that on a link that keeps breaking
-    most of what got through is whole chunks."""
-    length = FIRST_CHUNK_BYTES
+def chunk_spans(start: int, size: int, retry: bool) -> Iterator[tuple[int, int]]:
+    """Offsets and lengths. After a break they start small and double, so that on a link that keeps
+    breaking most of what got through is whole chunks."""
+    length = FIRST_CHUNK_BYTES if retry else CHUNK_BYTES
     while start < size:
         yield start, length
         start, length = start + length, min(2 * length, CHUNK_BYTES)

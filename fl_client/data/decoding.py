@@ -7,6 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 from PIL import Image, ImageOps
 
+from fedkeel.disk import stamp
 from fedkeel.tensors import Array
 
 MAX_PIXELS = 80_000_000
@@ -40,15 +41,6 @@ def _open(path: str) -> Image.Image:
             return ImageOps.exif_transpose(file)
     except Image.DecompressionBombError:
         raise ValueError(_TOO_LARGE) from None
-
-
-def stamp(path: str) -> tuple[int, int]:
-    """What changes when a file does."""
-    try:
-        status = os.stat(path)
-    except OSError:
-        return -1, -1
-    return status.st_size, status.st_mtime_ns
 
 
 class Pictures:

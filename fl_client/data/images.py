@@ -15,10 +15,11 @@ from PIL import Image
 
 from fedkeel.batch import Batch
 from fedkeel.config import Recipe
+from fedkeel.disk import stamp
 from fedkeel.errors import UserError
 from fedkeel.tensors import Array
 from fl_client.data.base import Data
-from fl_client.data.decoding import Picture, Pictures, stamp
+from fl_client.data.decoding import Picture, Pictures
 
 log = structlog.get_logger()
 

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import structlog
 
+from fedkeel.disk import stamp
 from fedkeel.errors import UserError
 from fl_client.data import folders
 from fl_client.data.base import Splits
-from fl_client.data.decoding import Pictures, stamp
+from fl_client.data.decoding import Pictures
 
 log = structlog.get_logger()
 
@@ -25,13 +26,13 @@ class Shelf:
     ) -> None:
         self._read = read
         self._pictures = pictures
-        self._watched = watched
+        self.watched = watched
         self._next_look = 0.0
         self._stamps = self._look()
         self.train, self.test = read().checked()
 
     def _look(self) -> dict[str, tuple[int, int]]:
-        root, began = self._watched, time.monotonic()
+        root, began = self.watched, time.monotonic()
         if root is None:
             return {}
         stamps = {
@@ -43,7 +44,7 @@ class Shelf:
 
     def refresh(self) -> bool:
         """True if the number of samples has changed. A fault leaves the data as it was."""
-        if self._watched is None or time.monotonic() < self._next_look:
+        if self.watched is None or time.monotonic() < self._next_look:
             return False
         before = len(self.train), len(self.test)
         try:

@@ -11,6 +11,7 @@ from fedkeel.config import Config
 from fedkeel.config_file import validate
 from fedkeel.errors import UserError, nearest
 from fedkeel.manifest import Manifest, Role
+from fedkeel.packing import unpacked
 from fedkeel.tensors import Array
 from fl_client.outbox import JOURNAL, Outbox
 from fl_lab.exports.model import Export, describe
@@ -87,10 +88,7 @@ def _candidates(versions: list[Version], which: str, blobs: Blobs, folder: Path)
 def _read(blobs: Blobs, digests: Sequence[str]) -> dict[str, Array]:
     tensors: dict[str, Array] = {}
     for digest in digests:
-        try:
-            tensors.update(blobs.open(digest))
-        except FileNotFoundError:
-            raise DamagedBlob(blobs.folder / digest) from None
+        tensors.update(blobs.open(digest))
     return tensors
 
 
@@ -141,6 +139,7 @@ def stock_export(
     served: dict[str, Array],
     owners: dict[str, dict[str, Array]],
 ) -> Export:
+    served = dict(unpacked(served, manifest.entries))
     for name in manifest.names(Role.PERSONAL) if owners else ():
         own = [tensors[name] for tensors in owners.values()]
         served[name] = np.mean(own, 0, float).astype(own[0].dtype)

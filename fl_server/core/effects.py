@@ -48,6 +48,7 @@ class Product(NamedTuple):
     rule_state: str = ""
     objective_state: str = ""
     constants: str = ""
+    exact: str = ""
     statistics: str = ""
 
 

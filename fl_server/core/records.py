@@ -90,6 +90,7 @@ class Version:
     rule_state: str = ""
     objective_state: str = ""
     constants: str = ""  # What no round trains, apart so that it travels once.
+    exact: str = ""  # The weights before packing, if they are packed. Updates are added to these.
     serving: str | None = None  # Statistics to lay over the weights. "": none are needed.
     due: bool = False  # It waits for its evaluation.
     reviewed: bool = False
@@ -115,7 +116,8 @@ class Version:
     @property
     def essential(self) -> set[str]:
         """The blobs without which training cannot go on from it."""
-        return {self.weights, self.sent, self.rule_state, self.objective_state, self.constants}
+        states = self.rule_state, self.objective_state
+        return {self.weights, self.sent, self.exact, self.constants, *states}
 
 
 def best(versions: Iterable[Version]) -> Version | None:

@@ -195,6 +195,7 @@ class Rounds:
             product.rule_state,
             product.objective_state,
             product.constants,
+            product.exact,
         )
         if not self._config.norm.measures:
             version.serving = ""

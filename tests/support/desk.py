@@ -11,6 +11,7 @@ from torch.utils.data import TensorDataset
 
 from fedkeel import App
 from fedkeel.config_file import validate
+from fedkeel.packing import unpacked
 from fedkeel.tasks import Kind
 from fedkeel.tensors import Layout, digest_of
 from fl_client.data.datasets import Examples
@@ -81,7 +82,8 @@ class Desk:
         return self.read(*self.version.served)
 
     def read(self, *digests):
-        return {name: array for digest in digests for name, array in self.blobs[digest].items()}
+        raw = {name: array for digest in digests for name, array in self.blobs[digest].items()}
+        return dict(unpacked(raw, self.manifest.entries))
 
     def stock(self, client="c0"):
         """The export, as a module."""
@@ -150,7 +152,7 @@ class Desk:
             return {"score": score}
         update, self._candidates[task.id], loss, _ = trainer.train(job)
         entries = self.config.update_entries(self.manifest, task.version)
-        door.check_layout(Layout.of(update), entries)
+        door.check_layout(Layout.of(update), self.config.update_layout(self.manifest, task.version))
         self.updates[job.client] = update
         norm = door.check_update(update, entries, self.config)
         return {"digest": self._write(update), "loss": loss, "norm": norm}

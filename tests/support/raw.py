@@ -8,7 +8,7 @@ import pytest
 
 from fedkeel import transport, wire
 from fedkeel.tasks import Kind
-from fedkeel.tensors import Layout
+from fedkeel.tensors import Layout, digest_of
 from fedkeel.v1 import federation_pb2 as pb
 from fedkeel.v1 import tensor_pb2
 from fedkeel.v1.federation_pb2_grpc import FederationServiceStub
@@ -30,7 +30,7 @@ def refused(reason, saying=""):
 def pack(arrays):
     layout = Layout.of(arrays)
     data = b"".join(list(layout.pieces(arrays))[1:])
-    return wire.bundle_message(layout, layout.digest(data)), data
+    return wire.bundle_message(layout, digest_of(arrays)), data
 
 
 class Raw:

@@ -21,7 +21,7 @@ from fl_client.metrics import Metrics
 from fl_client.outbox import Outbox
 from tests.support import toy
 
-DATA = SimpleNamespace(train=range(10), test=(), refresh=lambda: False)
+DATA = SimpleNamespace(train=range(10), test=(), watched=None)
 
 
 class Workshop:

@@ -24,15 +24,16 @@ class Architecture(NamedTuple):
     stems: bool = True  # Whether it has a form for small images.
     batch_norm: bool = True
     tabular: bool = False
+    light: bool = False  # So small that another process for it costs little memory.
 
 
 MODELS = {
-    "simple-cnn": Architecture(simple_cnn, 128, sizes=(32, 32), stems=False),
+    "simple-cnn": Architecture(simple_cnn, 128, sizes=(32, 32), stems=False, light=True),
     "resnet18": Architecture(partial(resnet, "resnet18"), 512),
     "resnet50": Architecture(partial(resnet, "resnet50"), 2048),
     "vgg11": Architecture(partial(vgg, "vgg11_bn"), 4096, sizes=(32, 1024)),
     "vgg19": Architecture(partial(vgg, "vgg19_bn"), 4096, sizes=(32, 1024)),
     "mobilenet-v2": Architecture(mobilenet_v2, 1280),
     "anfr": Architecture(anfr, 2048, batch_norm=False),
-    "mlp": Architecture(mlp, WIDTH, stems=False, tabular=True),
+    "mlp": Architecture(mlp, WIDTH, stems=False, tabular=True, light=True),
 }

@@ -19,8 +19,8 @@ def simple_cnn(settings: Model) -> nn.Module:
         layers += [
             nn.Conv2d(before, after, 3, padding=1),
             nn.BatchNorm2d(after),
+            nn.MaxPool2d(2),  # Before the ReLU: the result is the same, for a quarter of its work.
             nn.ReLU(),
-            nn.MaxPool2d(2),
         ]
     layers += [nn.Flatten(), nn.Linear(1024, 128), nn.ReLU()]
     return nn.Sequential(*layers, nn.Linear(128, len(settings.classes or ())))

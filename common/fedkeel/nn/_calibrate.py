@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from fedkeel.batch import Batch
 from fedkeel.moments import Moments
 from fedkeel.nn._convert import batch_norms
+from fedkeel.nn._fused import batch_moments
 from fedkeel.nn._layer import HybridBatchNorm
 from fedkeel.tensors import Array
 
@@ -58,13 +59,12 @@ def hybrid_layers(model: nn.Module) -> dict[str, HybridBatchNorm]:
 
 
 def moments_of(layer: nn.Module, x: Tensor) -> Moments:
-    x = x.to(torch.promote_types(x.dtype, torch.float32))
-    others = [0, *range(2, x.dim())]
-    mean = x.mean(others, keepdim=True)
-    squares = float64((x - mean).square_().sum(others))
+    count, (mean, variance) = x.numel() // x.shape[1], map(float64, batch_moments(x))
     hybrid = isinstance(layer, HybridBatchNorm)
-    share = float64(1 - torch.sigmoid(layer.get_parameter("alpha"))) if hybrid else 1 + 0 * squares
-    return Moments(x.numel() // x.shape[1], float64(mean.flatten()), squares, share)
+    share = (
+        float64(1 - torch.sigmoid(layer.get_parameter("alpha"))) if hybrid else np.ones_like(mean)
+    )
+    return Moments(count, mean, count * variance, share)
 
 
 def mixed_moments_of(layer: nn.Module, x: Tensor) -> Moments:

@@ -76,7 +76,7 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         (g,), (eps, batch_mean, batch_var, rest, mean, var) = gradients, ctx.kept
-        x, weight, bias, _, global_mean, global_var = inputs = ctx.saved_tensors
+        x, weight, bias, alpha, global_mean, global_var = inputs = ctx.saved_tensors
         if torch.is_grad_enabled():  # A gradient of this gradient is wanted.
             needed = [t for t, need in zip(inputs, ctx.needs_input_grad, strict=False) if need]
             found = iter(torch.autograd.grad(formula(*inputs, eps), needed, g, create_graph=True))  # type: ignore[call-arg]
@@ -85,7 +85,7 @@ class _Fused(torch.autograd.Function):
         # With r = 1 / sqrt(v + eps), N values a channel and the batch's share a:
         #   dx = weight r (g - a mean(g) - a r d_weight (x - batch_mean) / N)
         # Batch norm's kernel, told that r is sqrt(a) r, gives that up to a constant a channel.
-        share = 1 - rest
+        share = alpha.neg().sigmoid_()
         root, r = share.clamp(min=_LEAST_SHARE).sqrt_(), (var + eps).rsqrt_()
         scale = r if weight is None else weight * r
         wanted = [ctx.needs_input_grad[0], True, True]

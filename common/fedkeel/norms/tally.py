@@ -34,10 +34,9 @@ def batch_moments(x: Tensor) -> Tensor:
     """Two rows: each channel's mean and biased variance."""
     import torch
 
-    x = x.to(torch.promote_types(x.dtype, torch.float32))
-    others = [0, *range(2, x.dim())]
-    mean = x.mean(others, keepdim=True)
-    return torch.stack([mean.flatten(), (x - mean).square().mean(others)])
+    from fedkeel.nn import _fused
+
+    return torch.stack(_fused.batch_moments(x))
 
 
 def pack(layer: str, count: float, moments: Tensor, share: Tensor) -> dict[str, Tensor]:

@@ -32,6 +32,7 @@ class Objective(ClientMethod):
     lr_scale: ClassVar[float] = 1  # Multiplies the norm's default learning rate.
     sends_state: ClassVar[bool] = False  # Its state on the server goes down with the model.
     trains_body_first: ClassVar[bool] = True  # Whether the first step moves more than the head.
+    replayable: ClassVar[bool] = False  # Every step is the same work, and no Python need see it.
     overrides: ClassVar[tuple[str, ...]] = ()  # What an app may not set: "loss", "optimiser".
 
     # On a client.

@@ -29,6 +29,7 @@ class FedAcg(Objective):
         keeps="a momentum, on the server",
         limits="not with a rule that has a momentum too",
     )
+    replayable = True
 
     momentum: float = Field(default=0.85, ge=0, lt=1, description="The paper's lambda.")
     beta: float = Field(default=0.001, ge=0, le=1000, description="Weighs |w - w_start|^2.")

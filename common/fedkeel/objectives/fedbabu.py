@@ -18,6 +18,7 @@ class FedBabu(Objective):
         "Oh, Kim and Yun, ICLR 2022",
         limits="needs a linear head; the paper's fine-tuning afterwards is left to you",
     )
+    replayable = True
 
     def prepare(self, model: nn.Module) -> nn.Module:
         from fedkeel.nn._head import head_of

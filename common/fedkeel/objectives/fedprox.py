@@ -11,6 +11,7 @@ class FedProx(Objective):
     """Adds (mu / 2) |w - w_global|^2, which holds a client near the model that it was sent."""
 
     about = About("Li, Sahu, Zaheer, Sanjabi, Talwalkar and Smith, MLSys 2020")
+    replayable = True
 
     mu: float = Field(default=0.01, ge=0, le=1000, description="The pull; tune it from 0.001 to 1.")
 

@@ -5,3 +5,5 @@ from fedkeel.objectives.base import Objective
 
 class Plain(Objective):
     """The task's own loss, and nothing more."""
+
+    replayable = True

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,7 +10,7 @@ from pydantic import Field
 from fedkeel.manifest import Channel, Entry, Manifest, Role
 from fedkeel.method import About
 from fedkeel.objectives.base import Closing, Objective
-from fedkeel.tensors import Arrays
+from fedkeel.tensors import Arrays, length
 from fedkeel.training import LocalTraining
 from fedkeel.updates import Updates
 
@@ -33,6 +32,7 @@ class Scaffold(Objective):
         approximation="the correction for momentum is derived, since the paper has no momentum",
     )
     sends_state = True
+    replayable = True
     overrides = ("optimiser",)
 
     weighted: bool = Field(default=False, description="Average the changes by samples.")
@@ -68,9 +68,8 @@ class Scaffold(Objective):
     def objection(self, update: Arrays) -> str | None:
         # A variate stays in the server's sum for good. Clipped gradients keep honest ones short.
         names = (name for name in update if name.startswith(VARIATE.key("")))
-        length = math.sqrt(sum(np.square(update[name], dtype=float).sum() for name in names))
-        if length > self.limit:
-            return f"the variate changes by {length:.3g}, which is over method.scaffold.limit"
+        if (change := length(update, names)) > self.limit:
+            return f"the variate changes by {change:.3g}, which is over method.scaffold.limit"
         return None
 
     def init(self, weights: Arrays) -> Arrays:

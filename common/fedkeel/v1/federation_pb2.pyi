@@ -309,10 +309,13 @@ class FetchRequest(google.protobuf.message.Message):
     CALLER_FIELD_NUMBER: builtins.int
     DIGEST_FIELD_NUMBER: builtins.int
     OFFSET_FIELD_NUMBER: builtins.int
+    RETRY_FIELD_NUMBER: builtins.int
     digest: builtins.str
     """The bundle's digest, from a task."""
     offset: builtins.int
     """Bytes of its data that the client has from a broken transfer."""
+    retry: builtins.bool
+    """True if an earlier call broke off. The chunks then start small."""
     @property
     def caller(self) -> global___Caller:
         """Who asks."""
@@ -323,9 +326,10 @@ class FetchRequest(google.protobuf.message.Message):
         caller: global___Caller | None = ...,
         digest: builtins.str = ...,
         offset: builtins.int = ...,
+        retry: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["caller", b"caller"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["caller", b"caller", "digest", b"digest", "offset", b"offset"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["caller", b"caller", "digest", b"digest", "offset", b"offset", "retry", b"retry"]) -> None: ...
 
 global___FetchRequest = FetchRequest
 

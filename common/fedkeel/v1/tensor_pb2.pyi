@@ -140,7 +140,7 @@ class Bundle(google.protobuf.message.Message):
     TENSORS_FIELD_NUMBER: builtins.int
     DIGEST_FIELD_NUMBER: builtins.int
     digest: builtins.str
-    """Lower-case hex SHA-256 of the bundle as a safetensors file. That file's header is ASCII JSON
+    """Lower-case hex BLAKE3 of the bundle as a safetensors file. That file's header is ASCII JSON
     with no white space and no metadata. It lists the tensors in order, each with the keys dtype,
     shape and data_offsets, and is padded with spaces to a multiple of 8 bytes.
     """

@@ -1,0 +1,94 @@
+"""Clients that return new weights without training. All else is the real client, disk included.
+
+python -m benchmarks.devices ADDRESS STATE FIRST COUNT MEGABYTES SECONDS
+
+Each has connections of its own, and spends SECONDS on a task.
+"""
+
+import asyncio
+import resource
+import secrets
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+
+from fedkeel import command
+from fedkeel.manifest import DELTA, Entry, Manifest, Role
+from fedkeel.memory import keep_freed_memory
+from fedkeel.tasks import Kind
+from fedkeel.tensors import Spec
+from fedkeel.transport import Address
+from fedkeel.v1 import federation_pb2 as pb
+from fl_client.core import Trained
+from fl_client.heartbeats import keep_beating
+from fl_client.holdings import Holdings
+from fl_client.link import Link
+from fl_client.member import Member
+from fl_client.metrics import Metrics
+from fl_client.outbox import Outbox
+from fl_client.transfers import Bundles
+
+TENSORS = 20
+
+
+def manifest_of(megabytes):
+    shape = (round(megabytes * 1e6 / 4 / TENSORS),)
+    return Manifest(
+        {f"w{n}": Entry(Spec(f"w{n}", "F32", shape), Role.TRAINED) for n in range(TENSORS)}, {}
+    )
+
+
+class Workshop:
+    def __init__(self, link, manifest, seconds):
+        self.manifest, self._seconds = manifest, seconds
+        self._bundles = Bundles(link, manifest, {})
+
+    async def do(self, holdings, work, stop):
+        weights = await self._bundles.of(holdings.caller, work.task)
+        await asyncio.sleep(self._seconds)
+        return await asyncio.to_thread(self._result, holdings.outbox, work.task, weights)
+
+    def _result(self, outbox, task, weights):
+        if task.kind is Kind.INITIAL:
+            entries = self.manifest.entries.items()
+            return Trained(outbox.put({n: np.ones(e.spec.shape, "f") for n, e in entries}), "", 0)
+        changes, step = {}, np.float32(np.random.random())
+        for name, old in weights.items():
+            new = old + step
+            changes[DELTA.key(name)] = np.subtract(new, old, out=new)
+        return Trained(outbox.put(changes), "", 1)
+
+
+async def device(address, state, name, manifest, seconds, metrics):
+    link, outbox = Link(address, metrics), Outbox(state / name, name)
+    answer = await link.call(lambda line: line.federation.Describe(pb.DescribeRequest(protocol=1)))
+    link.retry_s = answer.retry_s
+    outbox.enter(answer.federation, move_on=False)
+    caller = pb.Caller(federation=answer.federation, client=name, incarnation=secrets.randbits(63))
+    data = SimpleNamespace(train=range(100), test=(), watched=None)
+    member = Member(
+        Holdings(caller, data, outbox), link, Workshop(link, manifest, seconds), metrics
+    )
+    beating = asyncio.create_task(keep_beating(link, [member]))
+    await member.run()
+    beating.cancel()
+    await link.close()
+
+
+async def main(address, state, first, count, megabytes, seconds):
+    shared = Address.parse(address, "address"), Path(state)
+    manifest, metrics = manifest_of(float(megabytes)), Metrics()
+    names = (f"c{number}" for number in range(int(first), int(first) + int(count)))
+    await asyncio.gather(
+        *(device(*shared, name, manifest, float(seconds), metrics) for name in names)
+    )
+
+
+if __name__ == "__main__":
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 20_000), hard))
+    command.start_logs(command.LogFormat.JSON)
+    keep_freed_memory()
+    asyncio.run(main(*sys.argv[1:]))

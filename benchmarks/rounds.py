@@ -1,0 +1,112 @@
+"""Rounds with no training, beside Flower's; and the server's peak memory.
+
+python -m benchmarks.rounds FLOWER_PYTHON    # the comparison
+python -m benchmarks.rounds                  # more clients, more rounds, a 1 GB model, a flood
+"""
+
+import itertools
+import os
+import re
+import statistics
+import sys
+import tempfile
+import time
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import grpc
+
+from benchmarks.figures import peak_mb, ratios, shown
+from fedkeel.v1 import federation_pb2 as pb
+from tests.support.daemons import Daemons, free_address, history
+from tests.support.raw import Raw
+
+TURNS = 3
+WARM_UP = 1  # Rounds.
+
+
+@contextmanager
+def scratch():
+    with tempfile.TemporaryDirectory() as folder, closing(Daemons(*[Path(folder)] * 2)) as daemons:
+        yield daemons
+
+
+def until(server, pattern):
+    """Looks seldom, so as to leave the cores to what is measured."""
+    deadline = time.monotonic() + 900
+    while not re.search(pattern, server.output):
+        assert server.running, server.output
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.25)
+    return peak_mb(server.popen.pid)
+
+
+def start_devices(daemons, address, first, count, megabytes, seconds=0):
+    words = address, daemons.folder, first, count, megabytes, seconds
+    return daemons.start(sys.executable, "-m", "benchmarks.devices", *words)
+
+
+def fedkeel(clients, megabytes, rounds):
+    """Seconds for each round, and the server's peak megabytes."""
+    with scratch() as daemons:
+        rules = {"clients": clients, "quorum": clients}
+        server = daemons.server(rounds=10**6, method={"norm": "bn"}, round=rules)
+        for number in range(clients):
+            start_devices(daemons, server.address, number, 1, megabytes)
+        peak = until(server, f"round committed round={WARM_UP + rounds} ")
+        # A round opens the moment that the last one commits, so these leave no time out.
+        return [row["seconds"] for row in history(daemons.state)[WARM_UP:][:rounds]], peak
+
+
+def flower(python, clients, megabytes, rounds):
+    os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
+    with scratch() as daemons:
+        script, address = Path(__file__).with_name("flower.py"), free_address()
+        server = daemons.start(python, script, "server", address, clients, megabytes, 10**6)
+        until(server, "committed 0 ")
+        for _ in range(clients):
+            daemons.start(python, script, "client", address)
+        peak = until(server, f"committed {WARM_UP + rounds} ")
+        times = [float(at) for at in re.findall(r"committed \d+ at (\S+)\n", server.output)]
+        return [b - a for a, b in itertools.pairwise(times[WARM_UP:])][:rounds], peak
+
+
+def compare(python, clients, megabytes, rounds):
+    turns = [
+        (fedkeel(clients, megabytes, rounds), flower(python, clients, megabytes, rounds))
+        for _ in range(TURNS)
+    ]
+    print(f"{megabytes} MB, {clients} clients")
+    medians = []
+    for name, runs in zip(("fedkeel", "flower"), zip(*turns, strict=True), strict=True):
+        seconds, peaks = zip(*runs, strict=True)
+        medians.append([*map(statistics.median, seconds)])
+        print(f"  {name}: {shown(medians[-1], ' s')}; peak {max(peaks):.0f} MB")
+    print(f"  times faster: {shown(ratios(medians[1], medians[0]))}", flush=True)
+
+
+def flood():
+    with scratch() as daemons:
+        server = daemons.server(method={"norm": "gn"})
+        client = Raw(server.address, "c", "gn").join()
+        request = pb.FailTaskRequest(caller=client.caller, reason="x" * (64 << 10))
+        for _ in range(20):
+            calls = [client.stub.FailTask.future(request, timeout=30) for _ in range(1000)]
+            refused = sum(call.code() is not grpc.StatusCode.OK for call in calls)
+        peak = peak_mb(server.popen.pid)
+        print(f"20 floods of 1,000 calls: {refused} refused in the last; peak {peak:.0f} MB")
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        for case in ((4, 0.6, 100), (4, 45, 4), (8, 45, 3)):
+            compare(sys.argv[1], *case)
+    else:
+        for case in ((4, 45, 3), (4, 45, 30), (32, 45, 3), (2, 1000, 2)):
+            seconds, peak = fedkeel(*case)
+            print(
+                "{} clients, {} MB, {} rounds:".format(*case),
+                f"{shown(seconds, ' s')}; peak {peak:.0f} MB",
+                flush=True,
+            )
+        flood()

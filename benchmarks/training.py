@@ -1,0 +1,141 @@
+"""Whole rounds of the paper's CIFAR-10 setting, beside a plain one-process PyTorch loop.
+
+python -m benchmarks.training CIFAR10_FOLDER [KEY=VALUE]...
+
+Each turn has its own seed. Within it, all three train the same cohorts on the same data.
+"""
+
+import copy
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import torch
+from PIL import Image
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+from torchvision import transforms
+
+from benchmarks.figures import in_turns, ratios, shown
+from benchmarks.layer import Formula
+from fedkeel import App
+from fedkeel.config_file import load
+from fedkeel.memory import keep_freed_memory
+from fedkeel.models.simple_cnn import simple_cnn
+from fedkeel.nn._convert import swap_batch_norms
+from fl_client.trainer import Job, Trainer
+from fl_lab.plan import make_plan
+from tests.support.daemons import history, succeeds
+
+FILE = Path(__file__).parents[1] / "experiments" / "cifar10.toml"
+TURNS, ROUNDS = 3, 3  # After one round that warms up.
+
+
+class Pictures(Dataset):
+    def __init__(self, images, mean, std):
+        self.images = [Image.open(path).convert("RGB") for path in images.items]
+        self.labels = images.targets.tolist()
+        crop, flip = transforms.RandomCrop(32, padding=4), transforms.RandomHorizontalFlip()
+        self.transform = transforms.Compose(
+            [crop, flip, transforms.ToTensor(), transforms.Normalize(mean, std)]
+        )
+
+    def __len__(self):
+        return len(self.images)
+
+    def __getitem__(self, index):
+        return self.transform(self.images[index]), self.labels[index]
+
+
+def plain_round(model, datasets):
+    """Statistics, training and averaging, as a research script does them."""
+    states, moments = [], []
+    for dataset in datasets:
+        local = copy.deepcopy(model)
+
+        def record(_, inputs):
+            moments.append((inputs[0].mean((0, 2, 3)), inputs[0].var((0, 2, 3))))
+
+        hooks = [m.register_forward_pre_hook(record) for m in local if isinstance(m, Formula)]
+        with torch.no_grad():
+            local(next(iter(DataLoader(dataset, 64, shuffle=True)))[0])
+        for hook in hooks:
+            hook.remove()
+        optimiser = torch.optim.SGD(local.parameters(), 0.01, momentum=0.9)
+        for inputs, labels in DataLoader(dataset, 4, shuffle=True, drop_last=True):
+            optimiser.zero_grad()
+            nn.functional.cross_entropy(local(inputs), labels).backward()
+            nn.utils.clip_grad_norm_(local.parameters(), 10)
+            optimiser.step()
+        states.append(local.state_dict())
+    parts = [len(dataset) / sum(map(len, datasets)) for dataset in datasets]
+    model.load_state_dict(
+        {n: sum(p * s[n] for p, s in zip(parts, states, strict=True)) for n in states[0]}
+    )
+
+
+def plain(plan, rows):
+    """With the threads that PyTorch takes by default."""
+    model = swap_batch_norms(simple_cnn(plan.config.model), lambda old: Formula(old.num_features))
+    for index in (2, 6, 10):  # The paper's order: ReLU, then pooling.
+        model[index], model[index + 1] = model[index + 1], model[index]
+    seconds = 0
+    for row in rows:
+        cohort = (share for share in plan.shares if share.name in row["staleness"])
+        datasets = [
+            Pictures(plan.data(share).train, *plan.config.model.scaling) for share in cohort
+        ]
+        began = time.perf_counter()
+        plain_round(model, datasets)
+        seconds += time.perf_counter() - began
+    return seconds / len(rows)
+
+
+def fedkeel(overrides):
+    with tempfile.TemporaryDirectory() as out:
+        succeeds("run", FILE, "--out", out, *(f"--set={item}" for item in overrides))
+        return history(Path(out))[1:]
+
+
+def phases(overrides):
+    """One client's statistics task, beside its training task under BN."""
+    works = {}
+    for norm in ("hbn", "bn"):
+        plan = make_plan(load(FILE, [*overrides, f"method.norm={norm}"]))
+        data = plan.data(min(plan.shares, key=lambda share: abs(len(share.train) - 500))).checked()
+        trainer = Trainer(plan.config, App(), torch.device("cpu"))
+        job = Job("c", 0, trainer.slot.first_weights(), {}, *data, threading.Event())
+        task = trainer.measure if norm == "hbn" else trainer.train
+        works[norm] = lambda task=task, job=job: task(job)
+    return in_turns(works, 12, 1).values()
+
+
+def main(data, *given):
+    common = [
+        f"simulation.data={data}",
+        "simulation.concentration=0.6",
+        f"rounds={ROUNDS + 1}",
+        *given,
+    ]
+    times = {"hbn": [], "bn": [], "plain": []}
+    torch.optim.SGD([torch.zeros(1)], 0.1).step()  # Its first use imports much.
+    for seed in range(1, TURNS + 1):
+        overrides = [*common, f"seed={seed}"]
+        for norm in ("hbn", "bn"):
+            rows = fedkeel([*overrides, f"method.norm={norm}"])
+            times[norm].append(sum(row["seconds"] for row in rows) / ROUNDS)
+        times["plain"].append(plain(make_plan(load(FILE, overrides)), rows))
+    print("A round: " + "; ".join(f"{name} {shown(s, ' s')}" for name, s in times.items()))
+    print(f"  times faster than the plain loop: {shown(ratios(times['plain'], times['hbn']))}")
+    print(f"  HBN against BN: {shown(ratios(times['hbn'], times['bn']))}")
+    torch.set_num_threads(1)
+    keep_freed_memory()
+    measuring, training = phases(common)
+    print(f"Statistics {shown(measuring, ' ms', 1e3)}; BN's training {shown(training, ' ms', 1e3)}")
+    print(f"  share: {shown(ratios(measuring, training), '%', 100)}")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,26 @@
+"""Keeping the leases of a process's clients, and stopping the work that the server has ended."""
+
+import asyncio
+import random
+from collections.abc import Sequence
+
+from fedkeel.v1 import federation_pb2 as pb
+from fl_client.link import CALL_S, Line, Link
+from fl_client.member import Member
+
+
+async def keep_beating(link: Link, members: Sequence[Member]) -> None:
+    interval = link.retry_s
+
+    async def beat(line: Line) -> pb.HeartbeatResponse:
+        pulses = [pb.Pulse(caller=m.caller, task=m.task) for m in members if m.joined]
+        return await line.heartbeats.Heartbeat(pb.HeartbeatRequest(pulses=pulses), timeout=CALL_S)
+
+    while True:
+        # With jitter, so that devices that started together do not stay in step.
+        await asyncio.sleep(interval * random.uniform(0.8, 1))
+        answer = await link.call(beat)
+        interval = max(0.05, answer.interval_s)
+        for member in members:
+            if member.task in answer.ended_tasks:
+                member.stop_work()
