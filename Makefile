@@ -3,8 +3,9 @@ BIN := .venv/bin
 TOOLS := .venv/proto/bin
 STUBS := common
 SEEDS ?= 10000
+FLOWER := .venv/flower/bin/python
 
-.PHONY: help demo test test-network simulate lint format proto proto-check
+.PHONY: help demo bench test test-network simulate lint format proto proto-check
 
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-12s %s\n", $$1, $$2}' Makefile
@@ -20,6 +21,14 @@ test-network: .venv/developing ## Train across a bad network (needs root and ipr
 
 simulate: .venv/developing ## Run the fault simulation for SEEDS seeds
 	$(BIN)/python -m tests.simulation 0 $(SEEDS)
+
+bench: .venv/developing .venv/flower/installed ## Run the benchmarks; CIFAR10=FOLDER adds training
+	$(BIN)/python -m benchmarks.layer
+	$(BIN)/python -m benchmarks.start
+	$(BIN)/python -m benchmarks.rounds $(FLOWER)
+	$(BIN)/python -m benchmarks.rounds
+	$(BIN)/python -m benchmarks.fleet
+	$(if $(CIFAR10),$(BIN)/python -m benchmarks.training "$(CIFAR10)",@echo "Set CIFAR10 to time whole rounds too.")
 
 lint: .venv/developing ## Run ruff, mypy and import-linter
 	$(BIN)/ruff check .
@@ -65,4 +74,10 @@ proto-check: .venv/proto/installed ## Lint the schema, and compare the stubs wit
 .venv/proto/installed: pyproject.toml | .venv/created
 	$(PYTHON) -m venv .venv/proto
 	$(BIN)/python -m pip --python $(TOOLS)/python install --quiet --group proto
+	@touch $@
+
+# Flower pins its own protobuf too.
+.venv/flower/installed: pyproject.toml | .venv/created
+	$(PYTHON) -m venv .venv/flower
+	$(BIN)/python -m pip --python $(FLOWER) install --quiet --group flower
 	@touch $@

@@ -78,7 +78,7 @@ class Blob(Stored):
         size = self.layout.size
         return self.layout.view(self.read(0, size)) if size <= room else self
 
-    def _at(self, offset: int) -> BufferedReader:
+    def _at(self, offset: int) -> "BufferedReader[FileIO]":
         try:
             file = BufferedReader(FileIO(self.path), 512)
         except FileNotFoundError:
