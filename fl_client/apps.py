@@ -1,5 +1,6 @@
 """Loading the app that a device's operator names, and showing its errors as its author's."""
 
+import hashlib
 import importlib
 import sys
 import traceback
@@ -39,6 +40,22 @@ def running(what: str) -> Iterator[None]:
         failure = UserError(f"{what} raised {type(error).__name__}: {error!s:.500}; see above")
         failure.add_note(own_traceback(error))
         raise failure from None
+
+
+def source_digest(app: App) -> str:
+    """Of the files that define an app's functions, to tell when they have been edited."""
+    parts = (
+        app.model,
+        app.data,
+        app.loss,
+        app.optimiser,
+        app.unpack,
+        *(app.metrics or {}).values(),
+    )
+    files = {Path(code.co_filename) for part in parts if (code := getattr(part, "__code__", None))}
+    return hashlib.sha256(
+        b"".join(f.read_bytes() for f in sorted(files) if f.is_file())
+    ).hexdigest()
 
 
 def load_app(reference: str | None) -> App:

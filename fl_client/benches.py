@@ -28,7 +28,7 @@ class Benches:
         self._threads = ThreadPoolExecutor(
             most, initializer=configure, initargs=(recipe, device, threads)
         )
-        self._device = device
+        self.device = device
         self._make = partial(Trainer, recipe, app, device)
         self._turn = threading.Lock()
         self._free: list[Trainer] = []
@@ -47,7 +47,7 @@ class Benches:
     @contextmanager
     def standing_aside(self) -> Iterator[None]:
         """Let other tasks compute while this one waits."""
-        with own_randomness(self._device):
+        with own_randomness(self.device):
             self._turn.release()
             try:
                 yield

@@ -46,6 +46,9 @@ def stock_model(recipe: Recipe, app: App) -> nn.Module:
         raise UserError(f"the app's model function gave a {type(model).__name__}; return a Module")
     if any(map(nn.parameter.is_lazy, model.parameters())):
         raise UserError("the app's model has lazy layers; run it once before you return it")
+    for layer in model.modules():
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
+            layer.sparse = False  # Clipping and most objectives need dense gradients.
     return model.cpu()
 
 

@@ -11,7 +11,7 @@ from fl_client.start import run
 app = command.new_app()
 
 
-@app.command()
+@app.command(cls=command.Daemon)
 def main(
     server: Annotated[str, typer.Option(metavar="HOST:PORT", help="The server to dial.")],
     data: Annotated[
@@ -28,7 +28,7 @@ def main(
     own_app: command.AppName = None,
     invitation: Annotated[
         str | None,
-        typer.Option(metavar="TEXT", envvar="FEDKEEL_INVITATION", help="From `fedkeel invite`."),
+        typer.Option(metavar="TEXT", help="From `fedkeel invite`."),
     ] = None,
     device: command.Device = "auto",
     threads: Annotated[

@@ -1,9 +1,10 @@
 """Choosing where a client computes."""
 
+import math
 import os
 import random
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -55,6 +56,21 @@ def configure(recipe: Recipe, device: torch.device, threads: int | None) -> None
         torch.set_num_threads(threads)
 
 
+def gpu_readings(device: torch.device) -> dict[str, Callable[[], float]]:
+    if device.type == "mps":
+        return {"memory_bytes": torch.mps.driver_allocated_memory}
+    if device.type != "cuda":
+        return {}
+
+    def busy() -> float:
+        try:
+            return torch.cuda.utilization(device) / 100
+        except Exception:  # It needs nvidia-ml-py, whose errors cannot be named without it.
+            return math.nan
+
+    return {"memory_bytes": lambda: torch.cuda.memory_reserved(device), "utilisation_ratio": busy}
+
+
 def memory_advice(error: BaseException, device: torch.device) -> str | None:
     """What to do, if `error` says that memory ran out. Only CUDA's has a type of its own."""
     signs = ("can't allocate memory", "out of memory")
@@ -62,8 +78,8 @@ def memory_advice(error: BaseException, device: torch.device) -> str | None:
     if not (said or isinstance(error, MemoryError | torch.OutOfMemoryError)):
         return None
     return (
-        f"{device} ran out of memory; lower training.batch_size, training.pass_batch_size or "
-        'model.image_size, set training.precision = "bfloat16", or host fewer clients there'
+        f"{device} ran out of memory; free some there or, in a new run, lower training.batch_size, "
+        'training.pass_batch_size or model.image_size, or set training.precision = "bfloat16"'
     )
 
 

@@ -14,7 +14,9 @@ async def keep_beating(link: Link, members: Sequence[Member]) -> None:
 
     async def beat(line: Line) -> pb.HeartbeatResponse:
         pulses = [pb.Pulse(caller=m.caller, task=m.task) for m in members if m.joined]
-        return await line.heartbeats.Heartbeat(pb.HeartbeatRequest(pulses=pulses), timeout=CALL_S)
+        vitals = pb.Vitals(**link.metrics.vitals()._asdict())
+        request = pb.HeartbeatRequest(pulses=pulses, vitals=vitals)
+        return await line.heartbeats.Heartbeat(request, timeout=CALL_S)
 
     while True:
         # With jitter, so that devices that started together do not stay in step.

@@ -11,3 +11,4 @@ class Holdings(NamedTuple):
     caller: pb.Caller
     data: Shelf
     outbox: Outbox
+    app_parts: tuple[str, ...] = ()

@@ -21,12 +21,14 @@ from fedkeel.config import Recipe
 from fedkeel.credentials import SERVER_NAME, Credentials
 from fedkeel.errors import Reason, Refusal, UserError
 from fedkeel.memory import keep_freed_memory
+from fedkeel.tasks import APP_PARTS
 from fedkeel.transport import Address
 from fedkeel.v1 import federation_pb2 as pb
 from fl_client.benches import Benches
 from fl_client.data.base import Splits
 from fl_client.data.decoding import CACHE_MB, Pictures
 from fl_client.data.shelf import Shelf
+from fl_client.devices import gpu_readings
 from fl_client.heartbeats import keep_beating
 from fl_client.holdings import Holdings
 from fl_client.identity import Identity
@@ -47,7 +49,6 @@ _CURES = {
     ),
     Reason.SUPERSEDED: "give each client its own --id",
     Reason.FORBIDDEN: "ask the federation's operator for a new invitation",
-    Reason.NOT_JOINED: "start this client again",
 }
 
 
@@ -112,6 +113,7 @@ class _Host:
         self._tenants = [(tenant, Outbox(tenant.state, tenant.name)) for tenant in tenants]
         self._options = options
         self._metrics = Metrics()
+        self._metrics.watch_gpu(gpu_readings(options.device))
         if options.metrics:
             self._metrics.registry.serve(options.metrics)
         own = options.identity
@@ -163,7 +165,7 @@ class _Host:
         federation, recipe = description
         options, link, metrics = self._options, self._link, self._metrics
         pictures = Pictures(recipe.model.image_size, options.cache_mb)
-        everything = []
+        everything, parts = [], tuple(part for part in APP_PARTS if getattr(options.app, part))
         for tenant, outbox in self._tenants:
             caller = pb.Caller(
                 federation=federation, client=tenant.name, incarnation=secrets.randbits(63)
@@ -171,7 +173,7 @@ class _Host:
             read = partial(tenant.read, recipe, pictures)
             data = await asyncio.to_thread(Shelf, read, pictures, tenant.watched)
             outbox.enter(federation, move_on=options.stay)
-            everything.append(Holdings(caller, data, outbox))
+            everything.append(Holdings(caller, data, outbox, parts))
 
         benches = Benches(recipe, options.app, options.device, options.threads, len(everything))
         try:

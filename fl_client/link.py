@@ -134,6 +134,8 @@ class Link:
             else:
                 if self._trouble is not None:
                     log.info("server reached", server=str(self.address))
+                    if self._ever_reached:
+                        self.metrics.reconnected()
                 self._ever_reached, self._trouble = True, None
                 return answer
             self.metrics.retries.inc()

@@ -65,7 +65,13 @@ class Member:
                     effect = effects.send(outcome)
                 except StopIteration:
                     break
-                outcome = await self._carry_out(effect)
+                try:
+                    outcome = await self._carry_out(effect)
+                except Refusal as refusal:
+                    if refusal.reason is not Reason.NOT_JOINED:
+                        raise
+                    # The server has been restored. Starting again from the disk is always right.
+                    effects, outcome = core.take_part(self._outbox.journal), None
             await asyncio.to_thread(self._outbox.save, self._outbox.journal, over=True)
         finally:
             self.stop_work()
@@ -116,6 +122,7 @@ class Member:
             samples=len(self._holdings.data.train),
             test_samples=len(self._holdings.data.test),
             stored_tasks=stored_tasks,
+            app_parts=self._holdings.app_parts,
         )
         await self._link.call(lambda line: line.federation.Join(request, timeout=CALL_S))
         self.joined = True

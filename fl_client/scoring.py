@@ -10,14 +10,14 @@ from torch import Tensor, nn
 
 from fedkeel.app import App
 from fedkeel.batch import Batch
-from fedkeel.errors import UserError
+from fedkeel.errors import TaskError
 from fedkeel.tasks import ACCURACY, MAX_METRICS, METRIC_NAME, Score
 
 
 def check_metrics(app: App) -> None:
     names = [*(app.metrics or ())]
     if len(names) > MAX_METRICS or not all(re.fullmatch(METRIC_NAME, str(name)) for name in names):
-        raise UserError(
+        raise TaskError(
             f"the app's metrics are {names}; give at most {MAX_METRICS}, each named by 1 to 32 "
             "letters, digits and underscores"
         )
@@ -32,10 +32,10 @@ def loss_of(app: App, output: Any, target: Any) -> Tensor:
     if app.loss:
         loss = app.loss(output, target)
         if not isinstance(loss, Tensor) or loss.dim():
-            raise UserError("the app's loss is not one number in a tensor; return the batch's mean")
+            raise TaskError("the app's loss is not one number in a tensor; return the batch's mean")
         return loss
     if not _classifies(output, target):
-        raise UserError(
+        raise TaskError(
             "the default loss takes a tensor of scores and whole class numbers; give the app a loss"
         )
     return nn.functional.cross_entropy(output, target)
@@ -65,7 +65,9 @@ def score(app: App, model: nn.Module, batches: Iterable[Batch]) -> Score:
         loss += size * float(loss_of(app, output, batch.target))
         for name, values in _metrics(app, output, batch.target).items():
             values = torch.as_tensor(values).cpu().double()
+            if not values.numel():
+                raise TaskError(f"the metric {name} gave no value for a batch; give one a sample")
             totals[name] += float(values.sum()) * (size / values.numel())  # type: ignore[assignment]
     if not 0 <= totals.get(ACCURACY, 0) <= samples:
-        raise UserError("the app's accuracy is not from 0 to 1; give a fraction, not a percentage")
+        raise TaskError("the app's accuracy is not from 0 to 1; give a fraction, not a percentage")
     return Score(samples, loss / samples, dict(totals))

@@ -22,7 +22,7 @@ class Sgd:
         reached = [(i, p.grad) for i, p in enumerate(self._parameters) if p.grad is not None]
         sgd(
             [self._parameters[index] for index, _ in reached],
-            [grad.to_dense() if grad.is_sparse else grad for _, grad in reached],
+            [grad for _, grad in reached],
             [self._velocities[index] for index, _ in reached],
             fused=True,
             weight_decay=self._weight_decay,

@@ -3,16 +3,19 @@
 from collections.abc import Iterable
 from functools import cached_property
 
+import structlog
 import torch
 from torch import Tensor, nn
 
 from fedkeel.app import App
 from fedkeel.config import Recipe
 from fedkeel.manifest import Role
-from fedkeel.nn._convert import is_frozen
+from fedkeel.nn._convert import is_frozen, stand_ins
 from fedkeel.tensors import Array, Arrays
 from fl_client.building import build_model, describe
 from fl_client.devices import own_randomness
+
+log = structlog.get_logger()
 
 
 def to_array(tensor: Tensor) -> Array:
@@ -31,6 +34,8 @@ class Slot:
         self.model.to(device)
         if self.channels_last:
             self.model.to(memory_format=torch.channels_last)
+        if fixed := stand_ins(self.model):
+            log.warning("layers left as they are, since they are not batch norm", layers=fixed)
         self._frozen = [layer for layer in self.model.modules() if is_frozen(layer)]
         self._first_personal = self.read(self.manifest.names(Role.PERSONAL))
 

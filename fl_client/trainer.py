@@ -15,7 +15,7 @@ from fedkeel import seeds
 from fedkeel.app import App
 from fedkeel.batch import Batch
 from fedkeel.config import Recipe
-from fedkeel.errors import UserError
+from fedkeel.errors import TaskError, UserError
 from fedkeel.manifest import DELTA, Channel, Role
 from fedkeel.moments import Statistics
 from fedkeel.packing import unpacked
@@ -129,7 +129,7 @@ class Trainer:
         personal |= {_KEPT.key(name): to_array(tensor) for name, tensor in task.kept.items()}
         loss = task.mean_loss
         if not (math.isfinite(loss) and all(np.isfinite(v).all() for v in personal.values())):
-            raise UserError("training diverged; lower training.lr")
+            raise TaskError("training diverged; lower training.lr")
         return Training(update, personal, loss, task.step * recipe.training.batch_size)
 
     def _changes(self, job: Job) -> tuple[dict[str, Array], dict[str, Array]]:
@@ -181,7 +181,7 @@ class _Site:
 
     def class_counts(self, classes: int) -> Tensor:
         if (labels := self.job.train.labels()) is None:
-            raise UserError("this objective needs one class number for each sample; use another")
+            raise TaskError("this objective needs one class number for each sample; use another")
         return torch.tensor(np.bincount(labels, minlength=classes), device=self.trainer.device)
 
     def first_state(self) -> Mapping[str, Tensor]:

@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import itertools
 import threading
+import time
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -11,7 +12,7 @@ import structlog
 
 from fedkeel import transport
 from fedkeel.blobs import DamagedBlob
-from fedkeel.errors import Reason, Refusal, UserError
+from fedkeel.errors import Reason, Refusal, TaskError
 from fedkeel.manifest import Manifest, Role
 from fedkeel.moments import Statistics
 from fedkeel.tasks import ACCURACY, Assignment, Kind, Score
@@ -69,9 +70,14 @@ class Workshop:
                 return None
             raise
         exchange = self._exchange(holdings.caller, work.task, stop)
-        return await self._benches.use(
-            lambda trainer: self._compute(trainer, holdings, work, shared, stop, exchange)
-        )
+        try:
+            return await self._benches.use(
+                lambda trainer: self._compute(trainer, holdings, work, shared, stop, exchange)
+            )
+        except (RuntimeError, MemoryError) as error:  # While a further slot was being made.
+            if advice := memory_advice(error, self._benches.device):
+                return Failure(advice)
+            raise
 
     def _exchange(self, caller: pb.Caller, task: Assignment, stop: threading.Event) -> Exchange:
         loop, steps = asyncio.get_running_loop(), itertools.count()
@@ -134,7 +140,7 @@ class Workshop:
                 result = self._perform(trainer, kind, job)
         except Stopped:
             return None
-        except UserError as error:
+        except TaskError as error:
             return Failure(str(error))
         except (Exception, SystemExit) as error:
             if advice := memory_advice(error, trainer.device):
@@ -153,7 +159,9 @@ class Workshop:
         if kind is Kind.STATISTICS:
             result = trainer.measure(job)
         elif kind is Kind.TRAINING:
+            began = time.monotonic()
             result = trainer.train(job)
+            metrics.pace = result.samples / (time.monotonic() - began)
             number, loss = job.version + 1, round(result.loss, 4)
             metrics.round.set(number)
             metrics.loss.set(result.loss)

@@ -95,6 +95,8 @@ def _train(trainer: Trainer, config: Config, job: Job) -> Iterator[str]:
             statistics = trainer.measure(job)
         door.check_statistics(statistics, manifest, len(job.train))
         yield f"statistics: {len(statistics.layers)} of {len(manifest.layers)} layers measured"
+        if unused := [name for name in manifest.layers if name not in statistics.layers]:
+            yield f"warning: no sample reached {', '.join(unused)}; is a copy kept in a plain list?"
     with apps.running("training"):
         result = trainer.train(job)
     change = door.check_update(result.update, config.update_entries(manifest, 0), config)

@@ -1,8 +1,8 @@
 """The `fedkeel` command. Each subcommand imports what it needs, so that --help is quick."""
 
 from fedkeel import command
-from fl_lab.commands import exports, fleet, local, project
+from fl_lab.commands import control, exports, fleet, local, project
 
 app = command.new_app("Federated learning with Hybrid Batch Normalisation.")
-for group in (local, project, exports, fleet):
+for group in (local, project, exports, fleet, control):
     app.add_typer(group.app)

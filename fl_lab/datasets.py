@@ -1,41 +1,18 @@
 """`fedkeel partition` and `fedkeel download`: data folders for devices and for local runs."""
 
-import shutil
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import tomli_w
 
 from fedkeel.config import Config
-from fedkeel.disk import make_folder
+from fedkeel.disk import new_folder
 from fedkeel.errors import UserError
-from fl_client.data import folders, published
-from fl_lab.chart import holdings_svg
+from fl_client.data import published
 from fl_lab.plan import labels_of, make_plan
+from fl_lab.report.holdings import holdings_svg
 
 PICTURE, SETTINGS = "partition.svg", "federation.toml"
-
-
-@contextmanager
-def new_folder(out: Path) -> Iterator[Path]:
-    """A draft to fill. Its contents appear in `out`, which must be empty, only if all went well."""
-    if out.exists() and (
-        not out.is_dir() or any(not folders.hidden(p.name) for p in out.iterdir())
-    ):
-        raise UserError(f"{out} is already there, and is not an empty folder; name a new one")
-    existed = out.exists()
-    make_folder(out)
-    try:
-        with tempfile.TemporaryDirectory(prefix=".draft", dir=out) as draft:
-            yield Path(draft)
-            for path in Path(draft).iterdir():
-                shutil.move(path, out)
-    finally:
-        if not existed and not any(out.iterdir()):
-            out.rmdir()
 
 
 def write_partition(config: Config, out: Path) -> list[str]:

@@ -17,7 +17,7 @@ from fedkeel.errors import UserError
 from fedkeel.tensors import Array
 from fl_lab.exports import forms
 from fl_lab.exports.gather import gather
-from fl_lab.progress import duration
+from fl_lab.history import duration
 from fl_lab.run import run
 
 SAMPLE = files("fl_lab") / "sample"

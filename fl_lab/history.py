@@ -1,12 +1,9 @@
 """`fedkeel history`: what each round committed."""
 
 import json
-import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from statistics import fmean, pstdev
-from typing import NamedTuple
 
 from fedkeel.errors import UserError
 from fedkeel.tasks import ACCURACY
@@ -30,20 +27,12 @@ def open_ledger(folder: Path) -> Iterator[Ledger]:
         yield ledger
 
 
-class Spread(NamedTuple):
-    """Of accuracy over clients, each counting the same."""
-
-    mean: float
-    deviation: float
-    worst_tenth: float  # The mean of the lowest tenth, rounded up to whole clients.
-
-
-def spread(version: Version) -> Spread | None:
-    """None unless several clients scored the version."""
-    scores = sorted(version.accuracies.values())
-    if len(scores) < 2:
-        return None
-    return Spread(fmean(scores), pstdev(scores), fmean(scores[: math.ceil(len(scores) / 10)]))
+def duration(seconds: float) -> str:
+    minutes, whole = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours:
+        return f"{hours} h {minutes} min"
+    return f"{minutes} min {whole} s" if minutes else f"{whole} s"
 
 
 def describe_score(loss: float, metrics: Mapping[str, float]) -> str:
@@ -55,7 +44,7 @@ def verdict(version: Version) -> str:
     if version.test_loss is None:
         return "not evaluated"
     text = describe_score(version.test_loss, version.metrics)
-    if over := spread(version):
+    if over := version.spread:
         text += (
             f" (over {len(version.accuracies)} clients: mean {over.mean:.2%}, "
             f"spread {over.deviation:.2%}, worst tenth {over.worst_tenth:.2%})"
@@ -64,7 +53,7 @@ def verdict(version: Version) -> str:
 
 
 def as_json(version: Version) -> str:
-    over = spread(version)
+    over = version.spread
     return json.dumps(
         {
             "round": version.number,
@@ -81,6 +70,7 @@ def as_json(version: Version) -> str:
             "seconds": round(version.seconds, 3),
             "attempts": version.attempts,
             "staleness": version.updates,
+            "restored_from": version.restored_from,
         }
     )
 
@@ -92,15 +82,16 @@ def as_table(versions: list[Version]) -> Iterator[str]:
     yield row("round", "applied", "stale", "samples", "loss", score, "seconds", "weights")
     for version in versions:
         value, form = (version.test_loss, ".4f") if by_loss else (version.accuracy, ".2%")
+        restored = "" if version.restored_from is None else f" (as round {version.restored_from})"
         yield row(
             version.number,
             len(version.updates),
             sum(staleness > 0 for staleness in version.updates.values()),
             version.samples,
-            f"{version.loss:.4f}",
+            "-" if version.loss is None else f"{version.loss:.4f}",
             "-" if value is None else format(value, form),
             f"{version.seconds:.1f}",
-            version.weights[:12],
+            version.weights[:12] + restored,
         )
 
 
@@ -111,6 +102,8 @@ def evenness(counts: list[int]) -> float:
 
 def participation(clients: list[Client]) -> str:
     counts = sorted(client.applied for client in clients if client.samples or client.applied)
+    if not any(counts):
+        return "No client has taken part."
     draws = sum(client.drawn for client in clients)
     return (
         f"{sum(map(bool, counts))} of {len(counts)} clients took part, with {counts[0]} to "

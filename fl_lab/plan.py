@@ -33,6 +33,7 @@ class Plan:
     config: Config  # With the classes, roster and cohort filled in from the data.
     shares: list[Share]
     wholes: dict[Path, Splits]
+    app_digest: str
 
     @property
     def has_tests(self) -> bool:
@@ -75,7 +76,8 @@ def make_plan(config: Config) -> Plan:
     places = folders.subfolders(root) if by_folder else [root]
     if not places:
         raise UserError(f"{root} has no folder for each client; use another simulation.partition")
-    config, wholes = survey(config, apps.load_app(config.simulation.app), places)
+    app = apps.load_app(config.simulation.app)
+    config, wholes = survey(config, app, places)
     if not any(whole.train for whole in wholes.values()):
         raise UserError(f"{root} holds no training images or rows; put them in train/")
     shares = [_whole(place, whole, config) for place, whole in wholes.items()]
@@ -89,7 +91,7 @@ def make_plan(config: Config) -> Plan:
             )
     tree = config.model_dump(exclude_unset=True)
     tree["round"] = tree.get("round", {}) | _fit_round(config, shares)
-    return Plan(validate(tree, f"with the data in {root}"), shares, wholes)
+    return Plan(validate(tree, f"with the data in {root}"), shares, wholes, apps.source_digest(app))
 
 
 def labels_of(data: Data) -> Array:

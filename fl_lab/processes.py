@@ -8,6 +8,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from fedkeel.command import ENVIRONMENT_PREFIX
 from fedkeel.errors import UserError
 
 STOP_S = 10
@@ -22,6 +23,8 @@ class Child:
 
     def __init__(self, role: str, log: Path) -> None:
         self._log = log
+        # A daemon would take these for its flags.
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(ENVIRONMENT_PREFIX)}
         with log.open("ab") as file:
             self._start = file.tell()
             self._process = subprocess.Popen(
@@ -30,7 +33,7 @@ class Child:
                 stdin=subprocess.PIPE,
                 stdout=file,
                 stderr=file,
-                env={"GRPC_VERBOSITY": "NONE", **os.environ},
+                env={"GRPC_VERBOSITY": "NONE", **inherited},
                 start_new_session=True,  # So that Ctrl-C reaches the parent alone.
             )
 

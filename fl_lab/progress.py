@@ -8,18 +8,10 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from fl_lab.history import verdict
+from fl_lab.history import duration, verdict
 from fl_server.core.records import Version
 
 _WINDOW = 30  # Rounds from which the time left is estimated.
-
-
-def duration(seconds: float) -> str:
-    minutes, whole = divmod(round(seconds), 60)
-    hours, minutes = divmod(minutes, 60)
-    if hours:
-        return f"{hours} h {minutes} min"
-    return f"{minutes} min {whole} s" if minutes else f"{whole} s"
 
 
 class RunProgress:
@@ -62,7 +54,7 @@ class RunProgress:
     def show(self, versions: list[Version]) -> None:
         if versions and (newest := versions[-1]).number > self._done:
             self._done = newest.number
-            detail = f"round {newest.number}/{self._rounds}  loss {newest.loss:.3f}"
+            detail = f"round {newest.number}/{self._rounds}  loss {newest.loss or 0:.3f}"
             if newest.number < self._rounds:
                 detail += f"  {duration(self._time_left(newest))} left"
             self._bar.update(self._task, completed=newest.number, detail=detail)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from fl_lab.datasets import new_folder
+from fedkeel.disk import new_folder
 from fl_lab.demo import CLASSES, SAMPLE, sample_splits
 
 DEVICES = ("north", "south", "east")

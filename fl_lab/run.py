@@ -38,18 +38,18 @@ def run(config: Config, out: Path, device: str = "auto", metrics: str | None = N
 
         choose_device(device)
     with claim(out):
-        check_resume(out / SERVER, plan.config)
-        fingerprint = plan.fingerprint()
-        fresh = _check_out(out, fingerprint)
+        mark = {"data": plan.fingerprint(), "app": plan.app_digest}
+        fresh = _check_out(out, plan, mark)
         if not _finished(out, plan):
-            write_json(out / _MARK, FORMAT, {"data": fingerprint})
+            write_json(out / _MARK, FORMAT, mark)
             try:
                 _supervise(plan, out, device, metrics)
             except ChildRefused:
                 if fresh and not _read(out, plan.config.rounds)[0].started:
                     _remove_own(out)  # Bad input leaves nothing behind.
                 raise
-        state, (last,) = _read(out, plan.config.rounds)
+        state, last = _last(out, plan.config)
+        assert last
         if last.test_loss is None and plan.has_tests:
             cause = state.last_failure if state.failures else "it outlasted round.deadline_s"
             raise UserError(
@@ -58,7 +58,7 @@ def run(config: Config, out: Path, device: str = "auto", metrics: str | None = N
         return last
 
 
-def _check_out(out: Path, fingerprint: str) -> bool:
+def _check_out(out: Path, plan: Plan, mark: dict[str, str]) -> bool:
     """True if the folder holds no run yet."""
     if not (out / _MARK).exists():
         for name in (*_OWN, LEDGER):
@@ -68,9 +68,15 @@ def _check_out(out: Path, fingerprint: str) -> bool:
                 )
         return True
     complaint = "is not a Fedkeel run's; choose another --out folder"
-    with reading_json(out / _MARK, FORMAT, complaint) as mark:
-        same = mark["data"] == fingerprint
-    if not same:
+    with reading_json(out / _MARK, FORMAT, complaint) as stored:
+        same_data, same_app = (stored[key] == value for key, value in mark.items())
+    if _read(out, 1)[0].version < 1:  # It failed before it had anything worth keeping.
+        _remove_own(out)
+        return True
+    check_resume(out / SERVER, plan.config)
+    if not same_app and _finished(out, plan):
+        raise UserError(f"{out} holds a finished run of the app as it was; choose another --out")
+    if not same_data:
         raise UserError(
             f"{out} holds a run on other data; restore simulation.data to resume, "
             "or choose another --out folder"
@@ -91,11 +97,17 @@ def _read(out: Path, first: int) -> tuple[Run, list[Version]]:
         return (ledger.run(), ledger.versions(first)) if ledger else (Run(), [])
 
 
+def _last(out: Path, config: Config) -> tuple[Run, Version | None]:
+    """The version that ends the run, once it is committed."""
+    state = _read(out, config.rounds)[0]
+    return state, next(iter(_read(out, state.last_round(config.rounds))[1]), None)
+
+
 def _finished(out: Path, plan: Plan) -> bool:
     """True if the last round is evaluated, and every client has stored its last verdict."""
-    last = _read(out, plan.config.rounds)[1]
+    last = _last(out, plan.config)[1]
     outboxes = (Outbox(out / CLIENTS / share.name, share.name) for share in plan.shares)
-    scored = bool(last and last[-1].reviewed and (last[-1].test_samples or not plan.has_tests))
+    scored = bool(last and last.reviewed and (last.test_samples or not plan.has_tests))
     return scored and all(outbox.over for outbox in outboxes)
 
 
@@ -157,8 +169,8 @@ def _watch(
             error.add_note(next(filter(None, (host.traceback() for host in hosts)), ""))
             raise error
         if not (serving and all(hosting)):
-            last = _read(out, config.rounds)[1]
-            if not (last and last[-1].reviewed):
+            last = _last(out, config)[1]
+            if not (last and last.reviewed):
                 raise UserError("a process was stopped from outside; run again to resume")
             if not (serving and any(hosting)):
                 progress.show(_read(out, progress.first_wanted)[1])

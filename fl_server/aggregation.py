@@ -2,7 +2,8 @@
 
 import math
 import statistics
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -13,7 +14,8 @@ from fedkeel.objectives.base import Closing
 from fedkeel.packing import unpacked
 from fedkeel.tensors import DTYPES, Array, Arrays, length
 from fedkeel.updates import Update, Updates
-from fl_server.core.effects import Barrier, Commit, Job, Product, Serve, Start
+from fl_server import health
+from fl_server.core.effects import Barrier, Commit, Health, Job, Product, Serve, Start
 from fl_server.core.records import Task
 
 
@@ -68,7 +70,9 @@ class Aggregation:
         after, rule_state = self._config.rule.apply(
             objective.broadcast(before, state), rule_state, objective.weigh(updates)
         )
-        closing = Closing(self._manifest, base.number, before, after, updates, job.clients)
+        closing = Closing(
+            self._manifest, base.number, before, after, updates, job.clients, job.state_lost
+        )
         overlay, state = objective.advance(state, closing)
         changed = self._typed(
             {
@@ -80,7 +84,7 @@ class Aggregation:
         )
         served = self._store(norm.serve(model, pooled)) if job.serve else ""
         product = self._version(model | changed, base.constants, rule_state, state)
-        return product._replace(statistics=served)
+        return product._replace(statistics=served, health=self._health(job.moments, model))
 
     def _version(
         self, model: dict[str, Array], constants: str, rule_state: Arrays, state: Arrays
@@ -143,12 +147,29 @@ class Aggregation:
         return Updates(updates, self._config.averaging)
 
     def _pool(self, tasks: list[Task]) -> dict[str, Moments]:
-        """Pooled moments, with each client's sample standing for all its data, up to the cap."""
+        norm, averaging = self._config.norm, self._config.averaging
+        return {
+            layer: norm.pool([*parts.values()], averaging) for layer, parts in self._moments(tasks)
+        }
+
+    def _health(self, tasks: list[Task], model: Arrays) -> Health:
+        found = Health({}, {}, {})
+        squares: dict[str, list[float]] = defaultdict(list)
+        for layer, parts in self._moments(tasks):
+            trained_with = self._config.norm.training_statistics(model, layer)
+            found.layers[layer] = health.of_layer([*parts.values()], trained_with)
+            for client, offset in zip(parts, health.offsets([*parts.values()]), strict=True):
+                squares[client].append(np.square(offset).mean())
+                if len(found.layers) == 1:
+                    found.signatures[client] = offset[:, : health.SIGNATURE_CHANNELS].ravel()
+        found.distances.update({c: round(math.sqrt(np.mean(s)), 4) for c, s in squares.items()})
+        return found
+
+    def _moments(self, tasks: list[Task]) -> Iterator[tuple[str, dict[str, Moments]]]:
+        """Each layer's, by client. A client's sample stands for all its data."""
         blobs = [self._read(task.digest) for task in tasks]
         scales = [t.samples / Statistics.samples_in(b) for t, b in zip(tasks, blobs, strict=True)]
-        pooled = {}
         for layer in self._manifest.layers:
-            found = zip((Statistics.layer_in(blob, layer) for blob in blobs), scales, strict=True)
-            if parts := [part.scaled(scale) for part, scale in found if part]:
-                pooled[layer] = self._config.norm.pool(parts, self._config.averaging)
-        return pooled
+            found = zip(tasks, (Statistics.layer_in(b, layer) for b in blobs), scales, strict=True)
+            if parts := {task.client: part.scaled(scale) for task, part, scale in found if part}:
+                yield layer, parts

@@ -10,13 +10,17 @@ from fedkeel import command
 app = command.new_app()
 
 
-@app.command()
+@app.command(cls=command.Daemon)
 def main(
     config: Annotated[Path, typer.Option(metavar="FILE", help="The federation's TOML file.")],
     state: Annotated[Path, typer.Option(metavar="DIR", help="Where the run is kept.")],
     listen: Annotated[str, typer.Option(metavar="HOST:PORT", help="Where clients dial in.")],
     overrides: command.Overrides = None,
     metrics: command.MetricsAddress = None,
+    health: Annotated[
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="Serve gRPC health checks in plain text."),
+    ] = None,
     stay: Annotated[bool, typer.Option("--stay", help="Keep answering after the run.")] = False,
     tls_ca: command.TlsCa = None,
     tls_cert: command.TlsCert = None,
@@ -36,6 +40,7 @@ def main(
         command.start_daemon(log_format)
         address = Address.parse(listen, "--listen")
         scrape = Address.parse(metrics, "--metrics") if metrics else None
+        probe = Address.parse(health, "--health") if health else None
         own = Credentials.from_flags(tls_ca, tls_cert, tls_key)
-        options = Options(state, address, scrape, stay, insecure, own)
+        options = Options(state, address, scrape, probe, stay, insecure, own)
         asyncio.run(serve(load(config, overrides or ()), options))

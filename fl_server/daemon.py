@@ -3,26 +3,33 @@
 import asyncio
 import signal
 import socket
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import grpc
 import structlog
+from grpc_health.v1.health import aio as health_checks
+from grpc_health.v1.health_pb2_grpc import add_HealthServicer_to_server
 
 from fedkeel import transport
 from fedkeel.config import Config
-from fedkeel.credentials import Credentials
+from fedkeel.credentials import Credentials, read_certificate
 from fedkeel.disk import claim
 from fedkeel.errors import UserError
 from fedkeel.memory import return_freed_memory
 from fedkeel.transport import Address
+from fedkeel.v1.admin_pb2_grpc import add_AdminServiceServicer_to_server
 from fedkeel.v1.federation_pb2_grpc import add_FederationServiceServicer_to_server
 from fedkeel.v1.identity_pb2_grpc import add_IdentityServiceServicer_to_server
+from fl_server.admin import Admin
 from fl_server.authority import Authority
 from fl_server.driver import Driver
 from fl_server.enrolment import Enrolment
 from fl_server.first_weights import read_first_weights
+from fl_server.fleet_view import FleetView
 from fl_server.gate import Gate
+from fl_server.gauges import Gauges
 from fl_server.guard import connection_limits
 from fl_server.ledger import Ledger
 from fl_server.metrics import Metrics
@@ -41,6 +48,7 @@ class Options:
     state: Path
     listen: Address
     metrics: Address | None
+    health: Address | None
     stay: bool
     insecure: bool
     credentials: Credentials | None  # The operator's own, in place of the state's authority.
@@ -52,6 +60,10 @@ async def serve(config: Config, options: Options) -> None:
         raise UserError('the class list is missing; add classes = ["cat", "dog"] under [model]')
     if config.model.label and config.model.features is None:
         raise UserError('the columns are not listed; add features = ["age", "dose"] under [model]')
+    if config.model.label and config.model.built_in and not (config.model.mean or config.model.std):
+        raise UserError(
+            "the features have no scale; add the mean and std that `fedkeel check` gives"
+        )
     read_first_weights(config)
     authority = None if options.credentials else Authority.open(options.state)
     credentials = authority.server_credentials() if authority else options.credentials
@@ -68,45 +80,91 @@ async def serve(config: Config, options: Options) -> None:
     with claim(options.state):
         check_resume(options.state, config)
         limits = connection_limits(bool(credentials))
-        server = grpc.aio.server(options=[*transport.SERVER_OPTIONS, *limits])
-        address = _bind(server, options.listen, credentials)
-        metrics = Metrics()
+        fleet = _Listener("--listen", options.listen, credentials, limits)
+        desk = _Listener("administration", Address("127.0.0.1", 0))
+        listeners = [
+            fleet,
+            desk,
+            *([_Listener("--health", options.health)] if options.health else []),
+        ]
+        metrics, view = Metrics(), FleetView()
         if options.metrics:
             metrics.registry.serve(options.metrics)
 
         with Ledger.writing(options.state, stored_settings(config), bool(credentials)) as ledger:
-            driver = Driver(config, options.state, ledger, Reports(metrics))
+            driver = Driver(config, options.state, ledger, Reports(metrics, view))
+            metrics.registry.register(Gauges(driver, view, options.state, _expiries(credentials)))
             register = Register(options.state) if credentials else None
             gate = Gate(ledger.federation(), driver, metrics, register)
-            service = Service(gate, driver, metrics)
-            add_FederationServiceServicer_to_server(service, server)
-            if authority:
-                add_IdentityServiceServicer_to_server(Enrolment(authority, gate), server)
-            await server.start()
-            log.info(
-                "listening",
-                address=str(address),
-                tls=bool(credentials),
-                federation=ledger.federation(),
-                committed=max(driver.core.book.run.version, 0),
+            add_FederationServiceServicer_to_server(
+                Service(gate, driver, metrics, view), fleet.server
             )
-            driving = asyncio.create_task(driver.run())
-            ends = [stopped] if options.stay else [stopped, driver.finished]
-            waits = [asyncio.create_task(end.wait()) for end in ends]
-            try:
-                await asyncio.wait([driving, *waits], return_when=asyncio.FIRST_COMPLETED)
-                driver.wake_all()
-                await server.stop(GRACE_S)
-                if driving.done():
-                    driving.result()
-            finally:
-                for task in (driving, *waits):
-                    task.cancel()
-                await asyncio.wait([driving])
+            if authority:
+                add_IdentityServiceServicer_to_server(Enrolment(authority, gate), fleet.server)
+            admin = Admin(driver, view, ledger.federation())
+            add_AdminServiceServicer_to_server(admin, desk.server)
+            with admin.announced(options.state, desk.address):
+                ends = [stopped] if options.stay else [stopped, driver.finished]
+                await _run(driver, listeners, ends, ledger.federation())
     log.info("stopped")
 
 
-def _bind(server: grpc.aio.Server, address: Address, credentials: Credentials | None) -> Address:
+async def _run(
+    driver: Driver, listeners: "list[_Listener]", ends: list[asyncio.Event], federation: str
+) -> None:
+    health = health_checks.HealthServicer()
+    for listener in listeners:
+        add_HealthServicer_to_server(health, listener.server)
+        await listener.server.start()
+    fleet, _, *probes = listeners
+    for probe in probes:
+        log.info("serving health checks", address=str(probe.address))
+    committed = max(driver.core.book.run.version, 0)
+    log.info(
+        "listening",
+        address=str(fleet.address),
+        tls=fleet.secure,
+        federation=federation,
+        committed=committed,
+    )
+    driving = asyncio.create_task(driver.run())
+    waits = [asyncio.create_task(end.wait()) for end in ends]
+    try:
+        await asyncio.wait([driving, *waits], return_when=asyncio.FIRST_COMPLETED)
+        await health.enter_graceful_shutdown()
+        driver.wake_all()
+        await asyncio.gather(*(listener.server.stop(GRACE_S) for listener in listeners))
+        if driving.done():
+            driving.result()
+    finally:
+        for task in (driving, *waits):
+            task.cancel()
+        await asyncio.wait([driving])
+
+
+def _expiries(credentials: Credentials | None) -> dict[str, float]:
+    texts = zip(("authority", "server"), credentials or (), strict=False)
+    return {role: read_certificate(text).not_valid_after_utc.timestamp() for role, text in texts}
+
+
+class _Listener:
+    """Bound, but not yet started."""
+
+    def __init__(
+        self,
+        flag: str,
+        address: Address,
+        credentials: Credentials | None = None,
+        limits: Sequence[tuple[str, int]] = (("grpc.max_allowed_incoming_connections", 32),),
+    ) -> None:
+        self.server = grpc.aio.server(options=[*transport.SERVER_OPTIONS, *limits])
+        self.address = _bind(self.server, flag, address, credentials)
+        self.secure = bool(credentials)
+
+
+def _bind(
+    server: grpc.aio.Server, flag: str, address: Address, credentials: Credentials | None
+) -> Address:
     # gRPC gives no cause for a failed bind, and counts a name as bound if any of its addresses is.
     try:
         found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
@@ -124,5 +182,5 @@ def _bind(server: grpc.aio.Server, address: Address, credentials: Credentials | 
         cause = getattr(error, "strerror", None) or "the address cannot be used"
         raise UserError(
             f"cannot listen on {address}: {cause}; stop what holds the port, "
-            "or choose another --listen address"
+            f"or choose another {flag} address"
         ) from None

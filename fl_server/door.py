@@ -103,8 +103,9 @@ def check_exchange(key: str, values: Sequence[float]) -> Array:
     if len(key) > MAX_KEY or len(values) > MAX_EXCHANGED:
         raise invalid(f"an exchange takes {MAX_EXCHANGED} values, under a key of {MAX_KEY}")
     array = np.array(values, np.float64)
-    _check_range(repr(key), array, -MAX_VALUE, MAX_VALUE)
-    return array
+    _check_range(repr(key), array, -math.inf, math.inf)
+    # Not refused: one client's large mean makes every honest client's variance larger still.
+    return array.clip(-MAX_VALUE, MAX_VALUE)
 
 
 def check_statistics(statistics: Statistics, manifest: Manifest, held: int) -> None:

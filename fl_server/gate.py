@@ -18,6 +18,11 @@ from fl_server.register import Peer, Register
 Context = grpc.aio.ServicerContext[Any, Any]
 
 
+async def refuse(context: Context, refusal: Refusal) -> None:
+    reason = ((transport.REFUSAL_KEY, f"REFUSAL_{refusal.reason.name}"),)
+    await context.abort(transport.STATUS[refusal.reason], str(refusal), reason)
+
+
 class Gate:
     """With no register there is no TLS, and a caller is whoever it says that it is."""
 
@@ -47,8 +52,7 @@ class Gate:
                 yield peer
         except Refusal as refusal:
             self._metrics.refusals.labels(refusal.reason).inc()
-            reason = ((transport.REFUSAL_KEY, f"REFUSAL_{refusal.reason.name}"),)
-            await context.abort(transport.STATUS[refusal.reason], str(refusal), reason)
+            await refuse(context, refusal)
         except (OSError, UserError) as error:
             self._driver.fail(error)
             await context.abort(grpc.StatusCode.UNAVAILABLE, "the server's disk has failed")

@@ -114,6 +114,9 @@ class Ledger:
             except ValidationError:
                 raise sqlite3.DatabaseError("a record is damaged") from None
 
+    def copy_to(self, other: sqlite3.Connection) -> None:
+        self._db.backup(other)
+
     def federation(self) -> str:
         return str(self._meta("federation"))
 

@@ -1,7 +1,11 @@
-"""The server's Prometheus metrics. No label holds a client's name, so the series are few."""
+"""The server's Prometheus metrics. gauges.py has those that describe the present."""
+
+import itertools
 
 from fedkeel.errors import Reason
 from fedkeel.monitoring import Registry
+from fedkeel.tasks import Kind
+from fl_server.core.records import MOVES, Status
 
 
 class Metrics:
@@ -9,7 +13,6 @@ class Metrics:
         self.registry = registry = Registry("fedkeel")
         counter, gauge, histogram = registry.counter, registry.gauge, registry.histogram
         self.round = gauge("round", "The last round committed.")
-        self.planned = gauge("rounds_planned", "The rounds that the run is to have.")
         self.rounds = counter("rounds_total", "Attempts at a round, by outcome.", "outcome")
         self.round_seconds = histogram(
             "round_duration_seconds", "From a round's start to its commit."
@@ -23,7 +26,7 @@ class Metrics:
         self.refusals = counter("refusals_total", "Calls refused.", "reason")
         self.bytes = counter("transfer_bytes_total", "Bytes of tensors and moments.", "direction")
         self.samples = counter("samples_total", "Samples held by the clients of applied updates.")
-        self.clients = gauge("clients", "Clients that have joined, by state.", "state")
+        self.worst_tenth = gauge("worst_tenth_accuracy_ratio", "Of the clients that scored lowest.")
         self.lost_disks = counter("lost_disks_total", "Clients that came back without their state.")
         self.loss = gauge("training_loss", "Mean training loss of the last round.")
         self.test_loss = gauge("test_loss", "Mean loss at the last evaluation.")
@@ -33,12 +36,14 @@ class Metrics:
             "How many versions old each applied update was.",
             buckets=(0, 1, 2, 4, 8, 16, 32),
         )
-        for unknown in (self.loss, self.test_loss, self.accuracy):
+        for unknown in (self.loss, self.test_loss, self.accuracy, self.worst_tenth):
             unknown.set(float("nan"))
         # A series that starts at 0 lets rate() see its first increase.
         for outcome in ("committed", "abandoned"):
             self.rounds.labels(outcome)
         for direction in ("sent", "received"):
             self.bytes.labels(direction)
+        for kind, status in itertools.product(Kind, set(Status) - MOVES.keys()):
+            self.tasks.labels(kind, status)
         for reason in Reason:
             self.refusals.labels(reason)

@@ -2,9 +2,11 @@
 
 import structlog
 
+from fedkeel.tasks import Kind
 from fl_server.core import effects as notes
 from fl_server.core.federation import Federation, Phase
 from fl_server.core.records import Status, Version
+from fl_server.fleet_view import FleetView
 from fl_server.metrics import Metrics
 
 log = structlog.get_logger()
@@ -13,7 +15,9 @@ QUIET_S = 2  # Between lines about a roster that is filling up.
 
 
 class Reports:
-    def __init__(self, metrics: Metrics) -> None:
+    def __init__(self, metrics: Metrics, view: FleetView) -> None:
+        self._view = view
+        self._drifting: set[str] = set()
         self._metrics = metrics
         self._phase: Phase | None = None
         self._phase_began = 0.0
@@ -21,15 +25,18 @@ class Reports:
         self._quiet_until = 0.0
 
     def observe(self, core: Federation, effects: notes.Effects) -> None:
-        metrics, book = self._metrics, core.book
+        book = core.book
         if self._phase is None:  # After a restart, show what the ledger knows.
-            metrics.planned.set(core.config.rounds)
             for number in sorted(book.versions):
                 self._show(book.versions[number])
         for note in effects.notes:
-            self._note(note, core.config.rounds)
-        metrics.clients.labels("online").set(len(core.fleet.online))
-        metrics.clients.labels("offline").set(len(book.clients) - len(core.fleet.online))
+            self._note(note, book.last_round)
+        for name, client in effects.clients.items():
+            if not (client and client.drifting):
+                self._drifting.discard(name)
+            elif name not in self._drifting:
+                self._drifting.add(name)
+                log.warning("client's data has drifted", client=name, drift=client.drift)
         self._enter(core.phase, book.now)
         if not book.run.started and book.now >= self._quiet_until:
             missing = core.rounds.missing()
@@ -58,6 +65,8 @@ class Reports:
     def _show_score(self, version: Version) -> None:
         if version.accuracy is not None:
             self._metrics.accuracy.set(version.accuracy)
+        if spread := version.spread:
+            self._metrics.worst_tenth.set(spread.worst_tenth)
         if version.test_loss is not None:
             self._metrics.test_loss.set(version.test_loss)
 
@@ -69,6 +78,8 @@ class Reports:
                     metrics.tasks.labels(task.kind, task.status).inc()
                 elif seconds is not None:
                     metrics.task_seconds.labels(task.kind).observe(seconds)
+                    if task.kind is Kind.TRAINING:
+                        self._view.devices[task.client].training_seconds = seconds
                 if task.detail:
                     event = f"{task.kind} task {task.status}"
                     log.warning(event, client=task.client, why=task.detail)
@@ -105,6 +116,8 @@ class Reports:
                         loss=round(version.test_loss, 4),
                         metrics={name: round(mean, 4) for name, mean in version.metrics.items()},
                     )
+            case notes.StoppedEarly(number, patience):
+                log.info("stopping early", after=number, evaluations_without_a_best=patience)
             case notes.Rested(client, seconds):
                 log.warning("client rested", client=client, seconds=seconds)
             case notes.DiskLost(client):

@@ -11,15 +11,17 @@ from fedkeel import transport, wire
 from fedkeel.blobs import DamagedBlob
 from fedkeel.errors import Reason, Refusal, invalid
 from fedkeel.manifest import Manifest
-from fedkeel.tasks import Kind, Score
+from fedkeel.tasks import APP_PARTS, Kind, Score
 from fedkeel.v1 import federation_pb2 as pb
 from fedkeel.v1 import tensor_pb2
 from fedkeel.v1.federation_pb2_grpc import FederationServiceServicer
+from fedkeel.vitals import Vitals
 from fl_server import door
 from fl_server.core.exchange import Average, Part
 from fl_server.core.federation import Caller, Claim, Federation
 from fl_server.downloads import Downloads
 from fl_server.driver import Driver
+from fl_server.fleet_view import FleetView
 from fl_server.gate import Context, Gate
 from fl_server.metrics import Metrics
 from fl_server.uploads import Uploads, refusing, to_its_end
@@ -37,7 +39,8 @@ async def _until(news: asyncio.Event) -> None:
 
 
 class Service(FederationServiceServicer):
-    def __init__(self, gate: Gate, driver: Driver, metrics: Metrics) -> None:
+    def __init__(self, gate: Gate, driver: Driver, metrics: Metrics, view: FleetView) -> None:
+        self._view = view
         self._gate = gate
         self._driver = driver
         self._config = driver.core.config
@@ -67,8 +70,8 @@ class Service(FederationServiceServicer):
             door.check_join(caller.client, *counts)
             try:
                 manifest = self._checked_manifest(request.manifest)
-                stored = request.stored_tasks[:2]
-                await self._driver.step(lambda core: core.join(caller, manifest, *counts, stored))
+                stored = request.stored_tasks[:2], request.app_parts[: len(APP_PARTS)]
+                await self._driver.step(lambda core: core.join(caller, manifest, *counts, *stored))
             except Refusal as refusal:
                 log.warning("join refused", client=caller.client, why=str(refusal))
                 raise
@@ -216,11 +219,17 @@ class Service(FederationServiceServicer):
                 (self._gate.caller(pulse.caller, peer), pulse.task) for pulse in request.pulses
             ]
 
+            given = (getattr(request.vitals, name) for name in Vitals._fields)
+            vitals = Vitals(*(value if 0 <= value <= door.MAX_VALUE else 0 for value in given))
+            expiry = peer.certificate.not_valid_after_utc.timestamp() if peer else 0
+
             def renew(core: Federation) -> None:
                 for caller, task in pulses:
                     with suppress(Refusal):
                         if not core.heartbeat(caller, task) and task:
                             response.ended_tasks.append(task)
+                        device = self._view.devices[caller.client]
+                        device.vitals, device.certificate_expiry = vitals, expiry
 
             await self._driver.step(renew)
         return response

@@ -24,7 +24,9 @@ class Bench:
 
     def task(self, arrays, samples, staleness=0, norm=0.0):
         fields = {"digest": self.write(arrays), "norm": norm}
-        return Task(1, "c", Kind.TRAINING, Lane.ROUND, 5 - staleness, [], samples, **fields)
+        return Task(
+            1, fields["digest"], Kind.TRAINING, Lane.ROUND, 5 - staleness, [], samples, **fields
+        )
 
     def run(self, job):
         manifest = toy.manifest(self.config.method.norm)

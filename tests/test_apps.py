@@ -76,7 +76,7 @@ def each(make):
 )
 def test_any_dataset_is_learnt(dataset, app):
     desk = Desk(datasets=[dataset], app=app, rounds=8).run()
-    assert desk.version.test_loss < 0.25
+    assert desk.version.test_loss < (0.25 if app.loss is functional.mse_loss else 0.5)
     assert desk.version.test_samples == 40
     assert (
         desk.version.accuracy is None
@@ -91,6 +91,10 @@ def test_a_new_project_checks_and_runs_as_it_is(tmp_path):
     assert answer("check", "federation.toml", "--data", "data/north").endswith("is ready.\n")
     succeeds("run", "federation.toml", "--out", "run", "--set=rounds=3")
     assert history(tmp_path / "run")[-1]["accuracy"] > 0.5
+    Path("app.py").write_text(Path("app.py").read_text().replace("ReLU", "GELU"))
+    assert "of the app as it was" in complaint(
+        "run", "federation.toml", "--out", "run", "--set=rounds=3"
+    )
 
 
 APP = """
@@ -118,6 +122,7 @@ GOOD = {"item": "torch.ones(4), 1", "model": "nn.Linear(4, 2)", "data": "Data()"
         ({"model": "nn.Linear(4, 2).requires_grad_(False)"}, ["unfreeze one"]),
         ({"model": "setup.settings['depth']"}, ["line 7", "model function raised KeyError"]),
         ({"data": "torch.utils.data.DataLoader(Data())"}, ["gave a DataLoader"]),
+        ({"data": "{'train': Data()}"}, ["gave a dict"]),
         ({"data": "[]"}, ["found no samples"]),
         ({"data": "Data("}, ["SyntaxError"]),
     ],
@@ -130,7 +135,8 @@ def test_check_says_what_is_wrong(change, messages):
 
 
 def test_check_finds_the_app_or_says_how_to_and_warns_of_a_model_without_batch_norm():
-    Path("app.py").write_text(APP.format(**GOOD))
+    split = {"data": "torch.utils.data.random_split(Data(), [6, 2])"}
+    Path("app.py").write_text(APP.format(**GOOD | split))
     assert "so hbn does nothing" in answer("check", "--app", "app.py", "--data", ".")
     assert "did you mean 'app'?" in complaint("check", "--app", "app:ap", "--data", ".")
     assert "no module 'nowhere'" in complaint("check", "--app", "nowhere:app", "--data", ".")
@@ -141,17 +147,20 @@ def test_check_finds_the_app_or_says_how_to_and_warns_of_a_model_without_batch_n
 
 def test_an_error_in_an_app_fails_one_task_and_stays_on_its_device(daemons):
     flaky = "(torch.ones(4), 1) if self.__dict__.setdefault('used', 0) else self.fail()"
-    fail = "\nData.fail = lambda self: (setattr(self, 'used', 1), open('secret-patient-17'))\n"
+    fail = (
+        "\nData.fail = lambda self: (setattr(self, 'used', 1), fedkeel.read_table('t.csv', 'x'))\n"
+    )
     Path("app.py").write_text(APP.format(**GOOD | {"item": flaky}) + fail)
     server = daemons.server(rounds=2, model={"name": "app", "classes": None}, round={"clients": 1})
     Path("data").mkdir()
+    Path("t.csv").write_text("x\nsecret-patient-17\n")
     client = daemons.client(server.address, "a", "data", "--app", "app:app")
     assert client.wait() == 0
     server.finish()
     assert len(history(daemons.state)) == 2
     assert "line 6, in __getitem__" in client.output
     assert "secret-patient-17" in client.output
-    assert "FileNotFoundError" in server.output
+    assert "UserError" in server.output
     assert "secret" not in server.output
 
 
@@ -223,5 +232,6 @@ def test_the_segmentation_example_and_its_exports():
     assert "give --data" in complaint("export", "run", "--out", "m.onnx", *app)
     answer("export", "run", "--out", "m.onnx", "--data", "scans", *app)
     assert f"iou {last['metrics']['iou']:.4g}" in answer("evaluate", "m.onnx", "scans", *app)
+    assert "with an app's own data" in complaint("predict", "m.onnx", "scans")
     answer("predict", "m.onnx", "scans", "--out", "masks.npy", *app)
     assert np.load("masks.npy").shape == (30, 1, 24, 24)

@@ -142,6 +142,36 @@ def test_a_shelf_follows_its_folder_and_outlasts_a_mistake_in_it(device_data, im
     assert torch.equal(inputs(shelf.train), inputs(read(folder)))
 
 
+def test_val_is_the_test_split_and_links_are_followed(device_data, tmp_path):
+    source = device_data(["coat", "bag"], ["coat"], most=2)
+    (tmp_path / "Training").symlink_to(source / "train")
+    (tmp_path / "val").symlink_to(source / "test")
+    (source / "train/bag/more").symlink_to(source / "test/coat")
+    (source / "train/bag/circle").symlink_to(source / "train/bag")
+    found = data.find(tmp_path, toy.config().model)
+    assert [[len(group.items) for group in split] for split in found] == [[4, 2], [2]]
+
+
+def test_a_turned_tiff_is_upright_and_what_is_transparent_is_white(tmp_path):
+    grey = np.random.default_rng(0).integers(256, size=(20, 40), dtype=np.uint8)
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    for name in ("a.tif", "a.png"):
+        Image.fromarray(grey).save(tmp_path / name, exif=exif)
+    np.testing.assert_array_equal(*(decode(str(tmp_path / n), 32) for n in ("a.tif", "a.png")))
+    Image.new("RGBA", (8, 8)).save(tmp_path / "clear.png")
+    assert decode(str(tmp_path / "clear.png"), 8).min() == 255
+
+
+def test_the_limit_on_bad_images_is_the_folders_and_not_a_simulated_clients(device_data):
+    folder = device_data(["coat", "bag"])
+    for name in ("000", "001"):
+        (folder / f"train/coat/{name}.png").write_bytes(b"")
+    config = toy.config(model={"name": "simple-cnn", "classes": list(CLASSES)})
+    whole = data.read(folder, config, App(), Pictures(32)).train
+    assert len(whole.subset(np.arange(3)).checked()) == 1
+
+
 def test_a_test_set_is_dealt_in_each_clients_proportions():
     parts = in_proportion(LABELS, [np.array([0, 0, 0, 1]), np.array([0, 2]), LABELS[:0]], seed=1)
     assert [np.bincount(LABELS[part]).tolist() for part in parts] == [[75, 100], [25, 0, 100], []]

@@ -174,5 +174,5 @@ def test_running_out_of_memory_fails_one_task_with_advice(daemons, device_data, 
     flags = "--app", tmp_path / "greedy.py", "--device", "cpu"
     daemons.client(server.address, "a", device_data(["bag"]), *flags).finish()
     server.finish()
-    assert "cpu ran out of memory; lower training.batch_size" in server.output
+    assert "cpu ran out of memory; free some there or, in a new run, lower" in server.output
     assert len(history(daemons.state)) == 1

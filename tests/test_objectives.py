@@ -16,6 +16,7 @@ from fedkeel.objectives import feduv
 from fedkeel.objectives.moon import Moon
 from fedkeel.training import LocalTraining
 from fl_server import door
+from fl_server.core.federation import Caller
 from tests.support.desk import Desk, module, same, samples, small_cnn
 
 DATA = samples(8, 0)
@@ -82,6 +83,22 @@ def test_a_constant_gradient_becomes_scaffolds_variate(momentum):
         np.testing.assert_allclose(run.personal[name]["kept/weight"][0], slope, rtol=1e-4)
     step = run.updates["c1"]["delta/weight"][0]
     np.testing.assert_allclose(step / step[0], slopes.mean(0) / 2, rtol=1e-4)
+
+
+def test_scaffold_starts_all_variates_again_when_a_client_loses_its_own():
+    run = desk("scaffold", "bn", rounds=5).run(2)
+    run._candidates[run.core.book.clients["c0"].applied_task] = run.personal["c0"] = {}
+    run.core.join(Caller("c0", 2), run.manifest, 8, 8, [])
+    run.core.book.clients["c0"].incarnation = 1
+    server = run.run().blobs[run.version.objective_state]
+    mean = sum(kept["kept/9.bias"] for kept in run.personal.values()) / 2
+    np.testing.assert_allclose(server["variate/9.bias"], mean, atol=1e-6)
+
+
+def tied(setup):
+    model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
+    model[1].weight = model[0].weight
+    return model
 
 
 def test_a_wild_variate_is_refused():
@@ -223,6 +240,7 @@ def test_fedetf_balances_its_loss_by_the_clients_own_counts(labels):
     [
         ("scaffold", App(model=small_cnn, optimiser=torch.optim.Adam), "its own optimiser"),
         ("feddr", App(model=small_cnn, loss=cross_entropy), "its own loss"),
+        ("fedrep", App(model=tied), "shares its weight"),
         ("moon", App(model=lambda _: nn.Conv2d(2, 3, 6)), "ends in a linear layer"),
         ("feddr", App(model=lambda _: nn.Linear(2, 3)), "has 2 for 3"),
     ],

@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 from fedkeel import UserError, read_table
+from fedkeel.config import Model
+from fl_client.data import find
 from tests.support.daemons import answer, complaint, history, succeeds, write_config
 
 CLEAN = "dose,Größe,ill\n1.5,-2000,1\n0.25,3,0\n"
@@ -56,6 +58,14 @@ def test_a_doubtful_table_gets_a_message_that_names_the_cause(tmp_path, content,
     with pytest.raises(UserError) as caught:
         read_table(tmp_path / "t.csv", ["dose", "ill"])
     assert message in str(caught.value)
+
+
+def test_a_whole_number_is_one_class_however_it_was_saved_and_tests_lie_at_any_depth(tmp_path):
+    (tmp_path / "site").mkdir()
+    (tmp_path / "a.csv").write_text("x,y\n1,1.0\n2,0\n")
+    (tmp_path / "site" / "Test.CSV").write_text("x;y\n3;1,0\n")
+    found = find(tmp_path, Model(name="mlp", label="y", features=["x"]))
+    assert [[group.name for group in split] for split in found] == [["1", "0"], ["1"]]
 
 
 def test_a_table_trains_partitions_and_predicts_with_no_app(tmp_path, monkeypatch):

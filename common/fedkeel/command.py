@@ -9,11 +9,23 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import StrEnum, auto
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from fedkeel.errors import UserError
+
+ENVIRONMENT_PREFIX = "FEDKEEL_"
+
+
+class Daemon(TyperCommand):
+    """Every flag can come from the environment, as --tls-ca from FEDKEEL_TLS_CA."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        for flag in self.params:
+            flag.envvar = ENVIRONMENT_PREFIX + flag.opts[0][2:].upper().replace("-", "_")
 
 
 class LogFormat(StrEnum):

@@ -69,7 +69,7 @@ class Model(Settings):
     label: str | None = Field(default=None, min_length=1)
     features: list[str] | None = Field(default=None, min_length=1, max_length=30_000)
     mean: list[float] | None = None
-    std: list[Positive] | None = None
+    std: list[Annotated[float, Field(gt=0)]] | None = None
     weights: str | None = None
     settings: dict[str, Scalar | list[Scalar]] = Field(default_factory=dict)
 
@@ -233,6 +233,7 @@ class Transfer(Settings):
 class Evaluation(Settings):
     every: int = Field(default=10, ge=0)
     keep: int = Field(default=3, ge=0, le=1000)
+    patience: Count | None = None
 
 
 class Limits(Settings):

@@ -54,7 +54,8 @@ def _read(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except (ValueError, RecursionError) as error:
         raise UserError(
-            f"{path} is not valid TOML: {error}; correct that line (text needs straight quotes)"
+            f"{path} is not valid TOML: {error}; correct that line "
+            "(text needs straight quotes, and a path needs / in place of \\)"
         ) from None
 
 

@@ -2,16 +2,19 @@
 
 import json
 import os
+import re
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from filelock import FileLock, Timeout
 
 from fedkeel.errors import UserError
 
 LOCK = "lock"
+_STRAY = re.compile(r"\.|lost\+found$|venv$")  # What a folder may hold, and still be empty.
 
 
 def sync_folder(folder: Path) -> None:
@@ -40,18 +43,43 @@ def make_folder(folder: Path) -> None:
         sync_folder(folder.parent)
 
 
-def replace_file(path: Path, content: bytes, mode: int = 0o666) -> None:
+@contextmanager
+def drafting(path: Path, mode: int = 0o666) -> Iterator[IO[bytes]]:
     """Write a file so that it holds either its old content or the new, whatever happens."""
     draft = path.with_name(f".{path.name}.draft")
+    make_folder(path.absolute().parent)
     try:
         with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-            file.write(content)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
     sync_folder(path.parent)
+
+
+def replace_file(path: Path, content: bytes, mode: int = 0o666) -> None:
+    with drafting(path, mode) as file:
+        file.write(content)
+
+
+@contextmanager
+def new_folder(out: Path) -> Iterator[Path]:
+    """A draft to fill. Its contents appear in `out`, which must be empty, only if all went well."""
+    existed = out.exists()
+    if existed and not (out.is_dir() and all(_STRAY.match(path.name) for path in out.iterdir())):
+        raise UserError(f"{out} is already there, and is not an empty folder; name a new one")
+    make_folder(out)
+    try:
+        with tempfile.TemporaryDirectory(prefix=".draft", dir=out) as draft:
+            yield Path(draft)
+            for path in Path(draft).iterdir():
+                path.replace(out / path.name)
+        sync_folder(out)
+    finally:
+        if not existed and not any(out.iterdir()):
+            out.rmdir()
 
 
 def check_format(found: object, supported: int, path: Path) -> None:
@@ -63,8 +91,7 @@ def check_format(found: object, supported: int, path: Path) -> None:
 
 
 def write_json(path: Path, version: int, content: dict[str, Any], mode: int = 0o666) -> None:
-    """Store an object with its format's version, making its folder if need be."""
-    make_folder(path.parent)
+    """Store an object with its format's version."""
     replace_file(path, json.dumps({"format": version, **content}).encode(), mode)
 
 

@@ -9,6 +9,10 @@ class UserError(Exception):
     """A problem that the operator can fix. Its message names the cause and the cure."""
 
 
+class TaskError(UserError):
+    """Why a task failed, in words that quote no data. Only such text is told to the server."""
+
+
 class Reason(StrEnum):
     """Why the server refuses a call. proto/fedkeel/v1/refusal.proto documents each."""
 

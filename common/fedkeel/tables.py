@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -59,13 +60,7 @@ class Table:
                 return cls(path, header, list(rows), delimiter)
         raise _no_column(path, known, seen)
 
-    def texts(self, column: str) -> list[str]:
-        places = [at for at, name in enumerate(self.header) if name_key(name) == name_key(column)]
-        if not places:
-            raise _no_column(self.path, column, self.header)
-        if len(places) > 1:
-            raise UserError(f"{self.path} has two columns called {column!r}; rename one")
-        (place,) = places
+    def __post_init__(self) -> None:
         width = max(at for at, name in enumerate(self.header) if name) + 1
         for line, cells in self.rows:
             if any(cells[width:]):
@@ -73,6 +68,22 @@ class Table:
                     f"{self.path}, line {line}, has more cells than the header; "
                     f"put quotes around any cell that holds {self.delimiter!r}"
                 )
+
+    @cached_property
+    def _places(self) -> dict[str, list[int]]:
+        places: dict[str, list[int]] = {}
+        for at, name in enumerate(self.header):
+            places.setdefault(name_key(name), []).append(at)
+        return places
+
+    def texts(self, column: str) -> list[str]:
+        places = self._places.get(name_key(column))
+        if not places:
+            raise _no_column(self.path, column, self.header)
+        if len(places) > 1:
+            raise UserError(f"{self.path} has two columns called {column!r}; rename one")
+        (place,) = places
+        for line, cells in self.rows:
             if not any(cells[place : place + 1]):
                 raise UserError(
                     f"{self.path}, line {line}, has no {column!r}; fill it in, or remove the row"

@@ -123,7 +123,7 @@ class LocalTraining:
                 for adjust in self.after_gradients:
                     adjust()
                 if clip:
-                    torch.nn.utils.clip_grad_norm_(parameters, clip, foreach=True)
+                    torch.nn.utils.clip_grad_norm_(parameters, clip)
                 self.add_to_gradients(offsets)
                 optimiser.step()
 

@@ -9,6 +9,7 @@ from grpc import StatusCode
 from fedkeel.errors import Reason, UserError
 
 REFUSAL_KEY = "fedkeel-refusal"
+TOKEN_KEY = "fedkeel-token"
 POLL_S = 25
 
 STATUS = {

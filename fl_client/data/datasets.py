@@ -9,12 +9,12 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import IterableDataset, default_collate
+from torch.utils.data import Dataset, IterableDataset, default_collate
 
 from fedkeel.app import App
 from fedkeel.batch import Batch
 from fedkeel.config import Model
-from fedkeel.errors import UserError
+from fedkeel.errors import TaskError, UserError
 from fedkeel.tensors import Array
 from fl_client import apps
 from fl_client.data import folders
@@ -28,8 +28,10 @@ def read(root: Path, model: Model, app: App) -> Splits:
     assert app.data
     folders.check_exists(root)
     with apps.running("the app's data function"):
-        given = app.data(root, model.setup())
-        pair = given if isinstance(given, tuple) else (given, None)
+        given: Any = app.data(root, model.setup())
+        # random_split gives a list of Datasets, but a list may also be of samples.
+        split = isinstance(given, list) and all(isinstance(part, Dataset) for part in given[:1])
+        pair = given if isinstance(given, tuple) or (split and given) else (given, None)
         if len(pair) != 2 or not all(part is None or _is_dataset(part) for part in pair):
             raise UserError(
                 f"the app's data function gave a {type(given).__name__}; "
@@ -43,7 +45,9 @@ def read(root: Path, model: Model, app: App) -> Splits:
 
 def _is_dataset(thing: object) -> bool:
     indexed = isinstance(thing, Sized) and hasattr(thing, "__getitem__")
-    return isinstance(thing, IterableDataset) or (indexed and not isinstance(thing, Tensor))
+    return isinstance(thing, IterableDataset) or (
+        indexed and not isinstance(thing, Tensor | Mapping | str)
+    )
 
 
 @dataclass(frozen=True)
@@ -113,7 +117,7 @@ def _unpack(batch: Any) -> tuple[Any, Any]:
             return (inputs if len(inputs) > 1 else next(iter(inputs.values()))), batch[key]
     elif isinstance(batch, tuple | list) and len(batch) > 1:
         return (batch[0] if len(batch) == 2 else batch[:-1]), batch[-1]
-    raise UserError(
+    raise TaskError(
         "a sample has no plain input and target; make it a tuple (input, target) or a dict with "
         f"one of {', '.join(_TARGETS)}, or give the app an unpack function"
     )

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterable
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from fedkeel.disk import stamp
 from fedkeel.tensors import Array
@@ -26,19 +26,25 @@ def decode(picture: Picture, size: int) -> Array:
         image = _open(picture) if isinstance(picture, str) else Image.fromarray(picture)
         if image.mode.startswith("I"):  # 16-bit grey, which a plain conversion clips to white.
             image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
+        if image.has_transparency_data:
+            paper = Image.new("RGBA", image.size, "white")
+            image = Image.alpha_composite(paper, image.convert("RGBA"))
         return np.asarray(image.convert("RGB").resize((size, size), Image.Resampling.BILINEAR))
 
 
 def _open(path: str) -> Image.Image:
     if not os.path.isfile(path):  # A pipe would never answer.
-        raise ValueError("it is not there, or is not a plain file")
+        raise ValueError(f"{path} is not there, or is not a plain file")
     try:
-        with Image.open(path, formats=_FORMATS) as file:
+        # Given a path, Pillow maps the file, and then turns some TIFFs wrongly.
+        with open(path, "rb") as stream, Image.open(stream, formats=_FORMATS) as file:
             if file.width * file.height > MAX_PIXELS:
                 raise ValueError(_TOO_LARGE)
-            if file.mode == "F":
-                raise ValueError("it holds floating-point values, whose range is not known")
+            if file.mode == "F" or (file.mode, file.format) == ("I", "TIFF"):
+                raise ValueError("it holds 32-bit values, whose range is not known")
             return ImageOps.exif_transpose(file)
+    except UnidentifiedImageError:
+        raise ValueError("it is not an image of a known format") from None
     except Image.DecompressionBombError:
         raise ValueError(_TOO_LARGE) from None
 
@@ -48,6 +54,7 @@ class Pictures:
 
     def __init__(self, size: int, megabytes: int = CACHE_MB) -> None:
         self.size = size
+        self.faults = 0
         self._room = (megabytes << 20) // (3 * size * size)
         self._pixels: dict[str, Array] = {}
         self._verdicts: dict[str, tuple[tuple[int, int], str | None]] = {}
@@ -66,6 +73,7 @@ class Pictures:
         except Exception as error:
             why = str(error) or type(error).__name__
         self._verdicts[path] = now, why
+        self.faults += why is not None
         return why, True
 
     def pixels(self, picture: Picture) -> Array:

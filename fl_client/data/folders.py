@@ -4,12 +4,21 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+import structlog
+
 from fedkeel.errors import UserError
 from fedkeel.names import name_key
 from fl_client.data.groups import Found, Group
 
+log = structlog.get_logger()
+
 EXTENSIONS = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 _LAYOUT = "put images in train/<class>/ and perhaps test/<class>/, or in class folders"
+_SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("test", "testing"), "test"),
+    **dict.fromkeys(("val", "valid", "validation"), "val"),
+}
 _STRAYS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information")
 
 
@@ -26,8 +35,13 @@ def files_below(folder: Path, extensions: tuple[str, ...] = ("",)) -> Iterator[s
     def stop(error: OSError) -> None:
         raise error
 
-    for parent, folders, files in os.walk(folder, onerror=stop):
-        folders[:] = [name for name in folders if not hidden(name)]
+    visited = set()  # Links are followed, and may lead in a circle.
+    for parent, folders, files in os.walk(folder, onerror=stop, followlinks=True):
+        if (real := os.path.realpath(parent)) in visited:
+            folders.clear()
+            continue
+        visited.add(real)
+        folders[:] = sorted(name for name in folders if not hidden(name))
         for name in files:
             if not hidden(name) and name.lower().endswith(extensions):
                 yield os.path.join(parent, name)
@@ -64,14 +78,23 @@ def check_folder(root: Path) -> None:
         )
 
 
+def split_named(name: str) -> str | None:
+    return _SPLITS.get(name_key(name))
+
+
 def scan(root: Path) -> Found:
     children = subfolders(root)
     parts: dict[str, Path] = {}
     for child in children:
-        key = name_key(child.name)
-        if key in ("train", "test") and parts.setdefault(key, child) != child:
+        if (key := split_named(child.name)) and parts.setdefault(key, child) != child:
             raise UserError(f"{parts[key]} and {child} are the same split; merge them")
+    if "val" in parts and not class_folders(parts.get("test")):
+        parts["test"] = parts["val"]
     found = Found(class_folders(parts.get("train")), class_folders(parts.get("test")))
+    used = (parts.get("train"), parts.get("test") if found.test else None)
+    for child in children if found.train else ():
+        if child not in used and any(files_below(child, EXTENSIONS)):
+            log.warning("images passed over, since they are in no split's classes", path=str(child))
     others = (child for child in children if child != parts.get("test"))
     if not found.train and any(any(files_below(child, EXTENSIONS)) for child in others):
         # Class folders, of which one may be called "train"; or images that a split would miss.

@@ -32,6 +32,7 @@ class Images(Data):
     targets: Array
     recipe: Recipe
     pictures: Pictures
+    among: int = 0  # The size of the folder, if these are one simulated client's part of it.
 
     @classmethod
     def of(cls, items: list[Any], labels: list[int], recipe: Recipe, pictures: Pictures) -> Self:
@@ -44,16 +45,19 @@ class Images(Data):
         return self.targets
 
     def subset(self, indices: Array) -> Self:
-        return replace(self, items=[self.items[i] for i in indices], targets=self.targets[indices])
+        items, among = [self.items[index] for index in indices], self.among or len(self)
+        return replace(self, items=items, targets=self.targets[indices], among=among)
 
     def checked(self) -> Self:
         """Unreadable files are skipped and named, up to one file or one in ten."""
         verdicts = {i: self.pictures.fault(i) for i in self.items if isinstance(i, str)}
         bad = {path: why for path, (why, _) in verdicts.items() if why}
-        if bad and (len(bad) == len(self) or len(bad) > max(1, len(self) / 10)):
+        part = self.among > len(self)
+        faults, whole = (self.pictures.faults, self.among) if part else (len(bad), len(self))
+        if bad and (faults == whole or faults > max(1, whole / 10)):
             path, why = next(iter(bad.items()))
             raise UserError(
-                f"{len(bad)} of {len(self)} images cannot be read, such as {path} ({why}); "
+                f"{faults} of {whole} images cannot be read, such as {path} ({why}); "
                 "replace or remove them"
             )
         for path, why in bad.items():

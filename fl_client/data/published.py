@@ -1,5 +1,6 @@
 """Data sets in the forms in which they are published. Each is known by its files."""
 
+import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from gzip import BadGzipFile
@@ -127,6 +128,7 @@ def _tiny_imagenet(root: Path) -> Found | None:
 
 def _domainnet(root: Path) -> Found | None:
     """Class folders, with lists beside them whose lines read `clipart/bee/1.jpg 29`."""
+    root = Path(os.path.abspath(root))
     lists = [root.parent / f"{root.name}_{split}.txt" for split in ("train", "test")]
     if not all(path.is_file() for path in lists):
         return None

@@ -1,6 +1,7 @@
 """Tables: one sample a row, with its class in the column `model.label`."""
 
 import csv
+import re
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -23,7 +24,7 @@ EXTENSIONS = (".csv", ".tsv")
 
 
 def table_files(root: Path) -> tuple[list[Path], list[Path]]:
-    """Training and test files. `test.csv` and `test/` are for testing, and the rest train."""
+    """Training and test files. A file or folder called test or val is for testing."""
     folders.check_exists(root)
     if not root.is_dir():
         if root.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
@@ -32,8 +33,11 @@ def table_files(root: Path) -> tuple[list[Path], list[Path]]:
     files = sorted(map(Path, folders.files_below(root, EXTENSIONS)), key=lambda f: name_key(str(f)))
     if not files:
         raise UserError(f"{root} holds no .csv file; save the table there as CSV UTF-8")
-    test = [f for f in files if name_key(Path(f.relative_to(root).parts[0]).stem) == "test"]
-    return [file for file in files if file not in test], test
+    splits: dict[bool, list[Path]] = {False: [], True: []}
+    for file in files:
+        names = file.relative_to(root).with_suffix("").parts
+        splits[any(folders.split_named(name) in ("test", "val") for name in names)].append(file)
+    return splits[False], splits[True]
 
 
 def other_columns(root: Path, label: str) -> list[str]:
@@ -47,7 +51,9 @@ def scan(root: Path, model: Model) -> Found:
     def groups(path: Path) -> list[Group]:
         assert model.label
         table = Table.read(path, model.label)
-        return grouped(table.texts(model.label), table.numbers(model.features or ()), path)
+        # One program saves the class 1 as "1", and another as "1.0".
+        labels = (re.sub(r"^(-?[0-9]+)[.,]0+$", r"\1", text) for text in table.texts(model.label))
+        return grouped(labels, table.numbers(model.features or ()), path)
 
     found = Found(*([g for file in files for g in groups(file)] for files in table_files(root)))
     if not (found.train or found.test):

@@ -50,8 +50,8 @@ class Shelf:
         try:
             if (stamps := self._look()) != self._stamps:
                 self._stamps = stamps
-                self._pictures.keep_only(stamps)
                 self.train, self.test = self._read().checked()
+                self._pictures.keep_only(stamps)
         except (UserError, OSError) as error:
             notes = "".join(getattr(error, "__notes__", ())) or None
             log.warning("changed data passed over", why=str(error), exception=notes)

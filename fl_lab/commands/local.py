@@ -50,6 +50,7 @@ def run(
 ) -> None:
     """Run a server and its clients on this machine. Run again to resume."""
     with _resumable():
+        command.start_logs(command.LogFormat.TEXT)
         from fedkeel.config_file import load
         from fl_lab.history import verdict
         from fl_lab.run import run

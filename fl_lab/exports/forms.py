@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from fedkeel.app import App
 from fedkeel.config import APP
-from fedkeel.disk import make_folder, replace_file
+from fedkeel.disk import replace_file
 from fedkeel.errors import UserError
 from fl_client import apps
 from fl_lab.exports.model import (
@@ -24,6 +24,7 @@ from fl_lab.exports.model import (
     PROGRAM,
     SAFETENSORS,
     Export,
+    check_app,
     config_of,
     form_of,
     not_an_export,
@@ -81,7 +82,6 @@ def write(export: Export, out: Path, app: App, example: Any = None) -> None:
     content = (
         export.to_safetensors() if form == SAFETENSORS else _traced(export, form, app, example)
     )
-    make_folder(out.absolute().parent)
     replace_file(out, content)
 
 
@@ -90,6 +90,7 @@ def _traced(export: Export, form: str, app: App, example: Any) -> bytes:
     if form == ONNX:
         _need("onnxscript")
     if example is None:
+        check_app(export.about, app, "data")
         if app.data:
             raise UserError("tracing this model needs a sample of its inputs; give --data PATH")
         settings = config_of(export.about).model

@@ -58,6 +58,11 @@ def gather(
             owners = _owners(state, folder, version, clients, all_clients)
             assert state.manifest
             export = stock_export(state.config, state.manifest, version, served, owners)
+            # Parts that only some clients bring are their own ways to the common form.
+            parts = [{*client.app_parts} for client in state.clients if client.applied]
+            export.about["app"] = sorted(set.intersection(*parts)) if parts else []
+            if "data" in export.about["app"]:
+                export.about["preprocessing"] = None
             return Gathered(export, version, damage)
         # A running server collects old versions, perhaps faster than they were read.
         before, state = state, _state(folder)

@@ -9,6 +9,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
+from fedkeel.app import App
 from fedkeel.catalogue import KINDS
 from fedkeel.config import Config
 from fedkeel.config_file import validate
@@ -61,6 +62,12 @@ def read_about(text: str | bytes | None, path: Path) -> dict[str, Any]:
 
 def not_an_export(path: Path) -> UserError:
     return UserError(f"{path} is damaged, or not one of Fedkeel's exports; run `fedkeel export`")
+
+
+def check_app(about: dict[str, Any], app: App, *needed: str) -> None:
+    for part in needed:
+        if part in about.get("app", ()) and not getattr(app, part):
+            raise UserError(f"this model was trained with an app's own {part}; give that --app")
 
 
 def config_of(about: dict[str, Any]) -> Config:

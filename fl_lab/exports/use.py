@@ -16,7 +16,7 @@ from fedkeel.tasks import Score
 from fedkeel.tensors import Array
 from fl_client import apps, scoring
 from fl_lab.exports import forms, inputs
-from fl_lab.exports.model import SAFETENSORS, Export, config_of, form_of
+from fl_lab.exports.model import SAFETENSORS, Export, check_app, config_of, form_of
 
 _MOST_COLUMNS = 1000
 
@@ -24,6 +24,7 @@ _MOST_COLUMNS = 1000
 def evaluate(path: Path, root: Path, app: App) -> Score:
     model, about = forms.load(path, app)
     config = config_of(about)
+    check_app(about, app, "data", "loss")
     samples = inputs.labelled(root, config, app)
     with apps.running("scoring the model"):
         return scoring.score(app, model, inputs.in_order(samples, config))
@@ -34,13 +35,15 @@ def predict(path: Path, root: Path, app: App) -> tuple[list[str], Array, list[st
     """Each sample's name and output; and the classes, if the outputs are their scores."""
     model, about = forms.load(path, app)
     config = config_of(about)
+    check_app(about, app, "data")
     samples, names = inputs.unlabelled(root, config, app)
     with apps.running("the model"):
         outputs = [batch.through(model) for batch in inputs.in_order(samples, config)]
     if not isinstance(outputs[0], torch.Tensor):
         raise UserError("this model gives several outputs; load the export in a script of your own")
     values, classes = torch.cat(outputs).numpy(), config.model.classes
-    return names, values, classes if values.shape[1:] == (len(classes or ()),) else None
+    one_of_them = values.shape[1:] == (len(classes or ()),) and "loss" not in about.get("app", ())
+    return names, values, classes if one_of_them else None
 
 
 def write_predictions(
@@ -80,6 +83,7 @@ def adapt(path: Path, root: Path, out: Path, app: App) -> int:
     form_of(out)
     export = Export.read(path)
     config, model = config_of(export.about), forms.module_of(export, app)
+    check_app(export.about, app, "data")
     samples = inputs.unlabelled(root, config, app).data
     # Shuffled, since layers normalise by the batch here, and folders are often sorted by class.
     order = np.random.default_rng(config.seed).permutation(len(samples))

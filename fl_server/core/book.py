@@ -4,18 +4,30 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
+from fedkeel.config import Config
 from fedkeel.tasks import Kind
 from fl_server.core.effects import Effects, Moved
-from fl_server.core.records import MOVES, Client, Lane, Run, Snapshot, Status, Task, Version, best
+from fl_server.core.records import (
+    MOVES,
+    Client,
+    Lane,
+    Run,
+    Snapshot,
+    Status,
+    Stop,
+    Task,
+    Version,
+    best,
+)
 
 REMEMBERED_TASKS = 4  # Per client, besides its last applied: a repeat gets the same answer.
 KEPT_VERSIONS = 3
 
 
 class Book:
-    def __init__(self, snapshot: Snapshot, now: float, keep: int) -> None:
+    def __init__(self, snapshot: Snapshot, now: float, config: Config) -> None:
         self.now = now
-        self._keep = keep
+        self._planned, self._keep = config.rounds, config.evaluation.keep
         self.effects = Effects()
         self.run = snapshot.run
         self.manifest = snapshot.manifest
@@ -36,6 +48,14 @@ class Book:
     @property
     def current(self) -> Version:
         return self.versions[self.run.version]
+
+    @property
+    def last_round(self) -> int:
+        return self.run.last_round(self._planned)
+
+    def stop_after(self, number: int) -> None:
+        self.run.stop, self.run.unimproved = Stop(min(number, self.last_round), self._planned), 0
+        self.save(self.run)
 
     def save(self, record: Run | Client | Task | Version) -> None:
         match record:

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fedkeel.manifest import Manifest
-from fl_server.core.records import Client, Run, Task, Version
+from fedkeel.tensors import Array
+from fl_server.core.records import Client, LayerHealth, Run, Task, Version
 
 
 class Start(NamedTuple):
@@ -21,6 +22,7 @@ class Commit(NamedTuple):
     moments: list[Task]
     serve: bool  # Also derive the base's serving statistics from the moments.
     clients: int  # All that hold training data.
+    state_lost: bool = False
 
 
 class Barrier(NamedTuple):
@@ -40,8 +42,14 @@ class Serve(NamedTuple):
 Job = Start | Commit | Barrier | Serve
 
 
+class Health(NamedTuple):
+    layers: dict[str, LayerHealth]
+    distances: dict[str, float]  # By client, as are the signatures.
+    signatures: dict[str, Array]
+
+
 class Product(NamedTuple):
-    """The digests of what a job made."""
+    """The digests of what a job made, and what it saw."""
 
     weights: str = ""
     sent: str = ""
@@ -50,6 +58,7 @@ class Product(NamedTuple):
     constants: str = ""
     exact: str = ""
     statistics: str = ""
+    health: Health | None = None
 
 
 class Moved(NamedTuple):
@@ -82,7 +91,12 @@ class DiskLost(NamedTuple):
     client: str
 
 
-Note = Moved | Committed | Abandoned | Reviewed | Rested | DiskLost
+class StoppedEarly(NamedTuple):
+    round: int
+    patience: int
+
+
+Note = Moved | Committed | Abandoned | Reviewed | Rested | DiskLost | StoppedEarly
 
 
 @dataclass

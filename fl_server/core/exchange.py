@@ -51,9 +51,14 @@ class Exchange:
                     self._since = self._book.now
                 self._parts.setdefault(task.id, part)
                 return None
+            if self._step >= 0:  # It has started over, and a restart of the server is not why.
+                self._fleet.blame(self._book.clients[task.client])
         if task.status in WORKABLE:
             self._fleet.withdraw(task)
         raise Refusal(Reason.TASK_ENDED, f"task {task.id} is no longer in an exchange; poll")
+
+    def restart_clock(self) -> None:
+        self._since = self._book.now
 
     def end(self) -> None:
         """The attempt is over. Work that rests on it cannot join a later one."""

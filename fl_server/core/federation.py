@@ -7,8 +7,9 @@ from typing import NamedTuple
 from fedkeel.config import MAX_CLIENTS, Config
 from fedkeel.errors import Reason, Refusal
 from fedkeel.manifest import Manifest
-from fedkeel.tasks import Assignment, Kind, Orders, Score
+from fedkeel.tasks import APP_PARTS, Assignment, Kind, Orders, Score
 from fl_server.core.book import Book
+from fl_server.core.control import Control
 from fl_server.core.effects import Barrier, Commit, DiskLost, Effects, Job, Product, Serve, Start
 from fl_server.core.exchange import Average, Part
 from fl_server.core.fleet import Fleet
@@ -39,6 +40,7 @@ class Phase(StrEnum):
     TRAINING = auto()
     AGGREGATION = auto()
     EVALUATION = auto()
+    PAUSED = auto()
     OVER = auto()
 
 
@@ -51,10 +53,11 @@ class Federation:
 
     def __init__(self, config: Config, snapshot: Snapshot, now: float) -> None:
         self.config = config
-        self.book = Book(snapshot, now, config.evaluation.keep)
+        self.book = Book(snapshot, now, config)
         self.fleet = Fleet(config, self.book)
         self.rounds = Rounds(config, self.book, self.fleet)
         self.reviews = Reviews(config, self.book, self.fleet)
+        self.control = Control(config, self.book, self.fleet, self.rounds, self.reviews)
 
     def at(self, now: float) -> None:
         self.book.now = max(self.book.now, now)
@@ -82,6 +85,8 @@ class Federation:
             return Phase.OVER if self.over else Phase.EVALUATION
         if self.rounds.job:
             return Phase.AGGREGATION
+        if self.book.run.paused:
+            return Phase.PAUSED
         if self.rounds.cohort.working(Kind.STATISTICS):
             return Phase.STATISTICS
         return Phase.TRAINING if self.rounds.cohort.working(Kind.TRAINING) else Phase.WAITING
@@ -100,6 +105,7 @@ class Federation:
         samples: int,
         test_samples: int,
         stored_tasks: Collection[int],
+        app_parts: Collection[str] = (),
     ) -> None:
         book = self.book
         if book.manifest and (difference := book.manifest.difference(manifest)):
@@ -116,16 +122,22 @@ class Federation:
             client = Client(caller.client, caller.incarnation, samples, test_samples)
         elif caller.incarnation in client.superseded:
             raise _superseded(caller)
+        elif client.restored:  # Its own state is newer than the backup, and it keeps that.
+            client.restored, client.incarnation = False, caller.incarnation
+            client.applied_task = next(iter(stored_tasks), 0)
         elif caller.incarnation != client.incarnation:
             client.superseded = [*client.superseded, client.incarnation][-REMEMBERED_INCARNATIONS:]
             client.incarnation = caller.incarnation
             orders = self._orders(client)
             if {orders.applied_task, orders.undecided_task} - {0, *stored_tasks}:
                 book.effects.notes.append(DiskLost(client.name))
+                book.run.state_lost = True
+                book.save(book.run)
             book.effects.woken.add(client.name)
         if book.manifest is None:
             book.manifest = book.effects.manifest = manifest
         client.samples, client.test_samples = samples, test_samples
+        client.app_parts = [part for part in APP_PARTS if part in app_parts]
         book.save(client)
         for task in book.tasks_of[client.name].values():
             if task.status in WORKABLE and client.holds(task.kind) not in (0, task.samples):
@@ -135,7 +147,7 @@ class Federation:
 
     def _client(self, caller: Caller) -> Client:
         client = self.book.clients.get(caller.client)
-        if client is None:
+        if client is None or client.restored:
             raise Refusal(Reason.NOT_JOINED, f"{caller.client!r:.80} has not joined; join first")
         if client.incarnation != caller.incarnation:
             raise _superseded(caller)

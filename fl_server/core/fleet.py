@@ -6,7 +6,7 @@ from fedkeel import seeds
 from fedkeel.config import Config
 from fl_server.core.book import Book
 from fl_server.core.effects import Rested
-from fl_server.core.records import WORKABLE, Client, Status, Task
+from fl_server.core.records import WORKABLE, Client, Standing, Status, Task
 
 FAILURES_BEFORE_REST = 3
 LONGEST_REST = 16
@@ -84,11 +84,19 @@ class Fleet:
     def resting(self, name: str) -> bool:
         return name in self._rest_until and self._book.now < self._rest_until[name]
 
+    def standing(self, client: Client) -> Standing:
+        if client.blocked:
+            return Standing.BLOCKED
+        if client.name not in self.online:
+            return Standing.OFFLINE
+        return Standing.RESTING if self.resting(client.name) else Standing.ONLINE
+
     def available(self) -> list[Client]:
         return [
-            self._book.clients[name]
+            client
             for name in self.online
             if name not in self._occupied and not self.resting(name)
+            if not (client := self._book.clients[name]).blocked
         ]
 
     def draw(

@@ -3,6 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
+from typing import NamedTuple
+
+import numpy as np
 
 from fedkeel.manifest import Manifest
 from fedkeel.tasks import ACCURACY, Kind
@@ -40,6 +43,34 @@ class Lane(StrEnum):
     REVIEW = auto()
 
 
+class Standing(StrEnum):
+    ONLINE = auto()
+    OFFLINE = auto()
+    RESTING = auto()
+    BLOCKED = auto()
+
+
+class LayerHealth(NamedTuple):
+    """Over a layer's channels. docs/metrics.md defines each."""
+
+    between: float
+    gap: float
+    share: float
+
+
+class Spread(NamedTuple):
+    """Of accuracy over clients, each counting the same."""
+
+    mean: float
+    deviation: float
+    worst_tenth: float  # The mean of the lowest tenth, rounded up to whole clients.
+
+
+class Stop(NamedTuple):
+    after: int  # The last round.
+    planned: int  # The setting `rounds` at the time. Changing it lifts the stop.
+
+
 @dataclass
 class Task:
     id: int
@@ -75,6 +106,17 @@ class Client:
     waits: int = 0  # Times that it was awaited since it was last applied.
     drawn: int = 0
     applied: int = 0
+    app_parts: list[str] = field(default_factory=list)
+    blocked: bool = False
+    restored: bool = False  # From a backup, and it has not joined since.
+    distance: float = 0.0  # Of its moments from its cohort's.
+    drift: float = 0.0  # And from its own past.
+    past: list[float] = field(default_factory=list)
+    strikes: int = 0  # Rounds of its own in a row with too much drift.
+
+    @property
+    def drifting(self) -> bool:
+        return self.strikes >= 2
 
     def holds(self, kind: Kind) -> int:
         return self.test_samples if kind is Kind.EVALUATION else self.samples
@@ -103,10 +145,26 @@ class Version:
     test_samples: int = 0
     metrics: dict[str, float] = field(default_factory=dict)  # Means over all test samples.
     accuracies: dict[str, float] = field(default_factory=dict)  # By client.
+    restored_from: int | None = None  # The round whose model it is, after a rollback.
+    layers: dict[str, LayerHealth] = field(default_factory=dict)
+    drifts: dict[str, float] = field(default_factory=dict)  # By client that was measured.
 
     @property
     def accuracy(self) -> float | None:
         return self.metrics.get(ACCURACY)
+
+    @property
+    def spread(self) -> Spread | None:
+        """None unless several clients scored it."""
+        if len(scores := np.sort([*self.accuracies.values()])) < 2:
+            return None
+        worst = scores[: -(-len(scores) // 10)]
+        return Spread(float(scores.mean()), float(scores.std()), float(worst.mean()))
+
+    @property
+    def merit(self) -> float:
+        """Its accuracy or, with none, less for more test loss."""
+        return -(self.test_loss or 0) if self.accuracy is None else self.accuracy
 
     @property
     def served(self) -> list[str]:
@@ -121,13 +179,8 @@ class Version:
 
 
 def best(versions: Iterable[Version]) -> Version | None:
-    """The most accurate or, with no accuracy, the one with the least test loss. Newer wins ties."""
     scored = (version for version in versions if version.test_loss is not None)
-    return max(
-        scored,
-        key=lambda v: (-(v.test_loss or 0) if v.accuracy is None else v.accuracy, v.number),
-        default=None,
-    )
+    return max(scored, key=lambda version: (version.merit, version.number), default=None)
 
 
 @dataclass
@@ -144,6 +197,13 @@ class Run:
     stock: str = ""  # The digest of model.weights, until version 0 is made of it.
     failures: int = 0  # Since the last commit.
     last_failure: str = ""
+    state_lost: bool = False  # By some client, since the last commit began.
+    paused: bool = False
+    stop: Stop | None = None  # By an operator, or early.
+    unimproved: int = 0  # Evaluations since the best.
+
+    def last_round(self, planned: int) -> int:
+        return self.stop.after if self.stop and self.stop.planned == planned else planned
 
 
 @dataclass

@@ -5,9 +5,9 @@ from collections import Counter
 from fedkeel.config import Config
 from fedkeel.tasks import ACCURACY, MAX_METRICS, Kind
 from fl_server.core.book import Book
-from fl_server.core.effects import Abandoned, Product, Reviewed, Serve
+from fl_server.core.effects import Abandoned, Product, Reviewed, Serve, StoppedEarly
 from fl_server.core.fleet import Fleet
-from fl_server.core.records import MOVES, WORKABLE, Client, Lane, Status, Task, Version
+from fl_server.core.records import MOVES, WORKABLE, Client, Lane, Status, Task, Version, best
 
 BACKLOG = 4  # Versions that may wait for evaluation, each holding its blobs on disk.
 TRIES = 3  # For each client at one evaluation.
@@ -27,7 +27,7 @@ class Reviews:
         self._opened = self._last_worked = book.now
         self._attempt = 0
         self._asked: Counter[str] = Counter()
-        if book.run.version >= config.rounds:
+        if book.run.version >= book.last_round:
             self.consider(book.current)
 
     def due(self) -> list[Version]:
@@ -40,10 +40,16 @@ class Reviews:
         regular = every > 0 and version.number > 0 and version.number % every == 0
         room = self._rules.deterministic or len(self.due()) < BACKLOG
         if version.test_loss is None and (
-            version.number >= self._config.rounds or (regular and room)
+            version.number >= self._book.last_round or (regular and room)
         ):
             version.due = True
             self._book.save(version)
+
+    @property
+    def _in_step(self) -> bool:
+        """Whether the next round waits for the scores, which it would otherwise change or need."""
+        config = self._config
+        return self._rules.deterministic and bool(config.personal or config.evaluation.patience)
 
     @property
     def holds_rounds(self) -> bool:
@@ -51,13 +57,13 @@ class Reviews:
         if not self._rules.deterministic:
             return False
         due = self.due()
-        backlog = 0 if self._config.personal else BACKLOG
+        backlog = 0 if self._in_step else BACKLOG
         return len(due) > backlog or any(map(self._needs_pass, due))
 
     def _needs_pass(self, version: Version) -> bool:
         """True unless the version has its statistics, or the open round is measuring them."""
-        open_round = self._book.run.version == version.number < self._config.rounds
-        open_round &= not (self._config.personal and self._rules.deterministic)
+        open_round = self._book.run.version == version.number < self._book.last_round
+        open_round &= not self._in_step
         return version.serving is None and not (open_round and version.sent == version.weights)
 
     def advance(self) -> None:
@@ -144,7 +150,9 @@ class Reviews:
 
     def _evaluate(self, version: Version) -> None:
         book, rules = self._book, self._rules
-        holders = [client for client in book.clients.values() if client.test_samples]
+        holders = [
+            client for client in book.clients.values() if client.test_samples and not client.blocked
+        ]
         untried = {client.name for client in holders if self._asked[client.name] < TRIES}
         if rules.deterministic:
             self._ask(self._without_task(holders), Kind.EVALUATION, version)
@@ -176,7 +184,20 @@ class Reviews:
             book.move(task, Status.APPLIED)
         book.save(version)
         book.effects.notes.append(Reviewed(version, book.now - self._opened))
+        if scores:
+            self._count_patience(version)
         book.retire_versions()
+
+    def _count_patience(self, version: Version) -> None:
+        book, patience = self._book, self._config.evaluation.patience
+        before = best(v for v in book.versions.values() if v is not version)
+        book.run.unimproved = (
+            0 if not before or version.merit > before.merit else book.run.unimproved + 1
+        )
+        book.save(book.run)
+        if patience and book.run.unimproved >= patience and book.run.version < book.last_round:
+            book.stop_after(book.run.version + (not self._in_step))  # An open round still closes.
+            book.effects.notes.append(StoppedEarly(book.last_round, patience))
 
     def done(self, job: Serve, product: Product) -> None:
         self.job = None

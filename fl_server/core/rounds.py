@@ -2,9 +2,19 @@
 
 from fedkeel.config import Config
 from fedkeel.tasks import Kind
+from fl_server.core import drift
 from fl_server.core.book import Book
 from fl_server.core.cohort import Cohort
-from fl_server.core.effects import Abandoned, Barrier, Commit, Committed, Job, Product, Start
+from fl_server.core.effects import (
+    Abandoned,
+    Barrier,
+    Commit,
+    Committed,
+    Health,
+    Job,
+    Product,
+    Start,
+)
 from fl_server.core.exchange import Exchange
 from fl_server.core.fleet import Fleet
 from fl_server.core.records import MOVES, Lane, Status, Task, Version
@@ -30,7 +40,12 @@ class Rounds:
 
     @property
     def finished(self) -> bool:
-        return self._book.run.version >= self._config.rounds
+        return self._book.run.version >= self._book.last_round
+
+    @property
+    def age(self) -> float:
+        """Seconds since the open round's first attempt began, or since a pause ended."""
+        return 0 if self._first_opened is None else self._book.now - self._first_opened
 
     def missing(self) -> int:
         """How many more clients must join before round 1."""
@@ -42,6 +57,9 @@ class Rounds:
     def advance(self) -> None:
         book = self._book
         if self.job or self.finished:
+            return
+        if book.run.paused:  # The round gets a whole deadline again afterwards.
+            self._opened = self._first_opened = None
             return
         if book.run.version < 0:
             self._initialise()
@@ -56,6 +74,7 @@ class Rounds:
                 book.save(client)
         if self._opened is None:
             self._opened = book.now
+            self.exchange.restart_clock()
         if self._first_opened is None:
             self._first_opened = book.now
         elapsed = book.now - self._opened
@@ -145,7 +164,9 @@ class Rounds:
             base, moments = book.current, self.cohort.moments()
             serve = base.serving is None and base.sent == base.weights
             serve &= len(moments) >= rules.fewest
-            self._start(Commit(base, updates, moments, serve, self._trainers()))
+            self._start(
+                Commit(base, updates, moments, serve, self._trainers(), book.run.state_lost)
+            )
         elif rules.in_flight and elapsed >= rules.deadline_s:
             self._fleet.recall()
             self._opened = book.now
@@ -201,11 +222,18 @@ class Rounds:
             version.serving = ""
         if isinstance(job, Commit):
             self._apply(job, version)
+            book.run.state_lost &= not job.state_lost
+            if product.health:
+                self._note_health(product.health, version)
             if job.serve:
                 job.base.serving = product.statistics
                 book.save(job.base)
         else:
             book.move(job.upload, Status.APPLIED)
+        self.begin_version(version)
+
+    def begin_version(self, version: Version) -> None:
+        book = self._book
         self._first_opened = None
         self._reopen(0)
         book.run.version, book.run.failures, book.run.stock = version.number, 0, ""
@@ -225,9 +253,17 @@ class Rounds:
         version.samples = sum(task.samples for task in job.updates)
         version.loss = sum(task.loss * task.samples for task in job.updates) / version.samples
         version.attempts = book.run.attempt + 1
-        assert self._first_opened is not None
-        version.seconds = book.now - self._first_opened
+        version.seconds = self.age
         book.effects.notes.append(Committed(version))
+
+    def _note_health(self, health: Health, version: Version) -> None:
+        book = self._book
+        drift.observe(book.clients, health.signatures)
+        version.layers = health.layers
+        for name, distance in health.distances.items():
+            client = book.clients[name]
+            client.distance, version.drifts[name] = distance, client.drift
+            book.save(client)
 
     def _sweep(self) -> None:
         """End the work that the newest version has left behind."""

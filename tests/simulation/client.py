@@ -126,6 +126,10 @@ class Process:
     def exchange(self, work):
         if work is not self.waiting or (self.world.happens("client_crash") and self.crash()):
             return
+        if self.character == "looping" and len(self.averages) == 2:  # As if killed for memory.
+            self.end()
+            self.world.after(1, Process, self.world, self.name, self.disk)
+            return
         odd = self.character == "wrong" and self.world.random.random() < 0.5
         value = zlib.crc32(repr((self.name, self.averages)).encode()) / 2**32
         part = Part(len(self.averages), "odd" if odd else "usual", np.array([value]))

@@ -7,7 +7,7 @@ from fedkeel.config import Config
 from tests.support import toy
 
 LEASE_S, DEADLINE_S = 12, 40
-CHARACTERS = ("dead", "hung", "wrong", "failing", "slow")
+CHARACTERS = ("dead", "hung", "wrong", "failing", "slow", "looping")
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,8 @@ from tests.support import toy
 class Story:
     def __init__(self, names, norm="hbn", rounds=10, every=0, samples=None, tests=None, **rules):
         rules.setdefault("roster", len(names))
-        self.config = toy.config(norm, rounds=rounds, round=rules, evaluation={"every": every})
+        evaluation = {"every": every, "patience": rules.pop("patience", None)}
+        self.config = toy.config(norm, rounds=rounds, round=rules, evaluation=evaluation)
         self.core = Federation(self.config, Snapshot(), 0)
         self.now = 0
         self.silent = set()

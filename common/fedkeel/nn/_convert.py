@@ -27,19 +27,23 @@ def convert(model: Model) -> Model:
     was. A fixed affine stand-in, such as torchvision's FrozenBatchNorm2d, is named in a warning.
     """
     converted = swap_batch_norms(model, hybrid, frozen_too=True)
-    fixed = [
-        name
-        for name, layer in converted.named_modules()
-        if "BatchNorm" in type(layer).__name__
-        and not isinstance(layer, HybridBatchNorm)
-        and "running_var" in layer._buffers
-    ]
-    if fixed:
+    if fixed := stand_ins(converted):
         warnings.warn(
             f"left as they are, since they are not PyTorch's batch norm: {', '.join(fixed)}",
             stacklevel=2,
         )
     return converted
+
+
+def stand_ins(model: nn.Module) -> list[str]:
+    """Layers that are batch norm only in name, and so are left as they are."""
+    return [
+        name
+        for name, layer in model.named_modules()
+        if "BatchNorm" in type(layer).__name__
+        and not isinstance(layer, HybridBatchNorm | BatchNorm)
+        and "running_var" in layer._buffers
+    ]
 
 
 def is_frozen(layer: nn.Module) -> bool:

@@ -20,3 +20,14 @@ def head_name(model: nn.Module) -> str:
 
 def head_of(model: nn.Module) -> nn.Linear:
     return linear_layers(model)[head_name(model)]
+
+
+def untied_head(model: nn.Module) -> nn.Linear:
+    """For a method that treats the head otherwise than the body."""
+    head = head_of(model)
+    if sum(p is head.weight for _, p in model.named_parameters(remove_duplicate=False)) > 1:
+        raise UserError(
+            "this objective needs a head of its own, and the model's shares its weight; "
+            'untie it, or use method.objective = "plain"'
+        )
+    return head

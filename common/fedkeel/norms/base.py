@@ -71,6 +71,10 @@ class Norm(ClientMethod):
         """The tensors that a measured layer must have, each with one value per channel."""
         return []
 
+    def training_statistics(self, model: Arrays, layer: str) -> tuple[Array, Array] | None:
+        """The shared mean and variance that a measured layer trains with, for monitoring."""
+        return None
+
     def pool(self, parts: Sequence[Moments], averaging: Averaging) -> Moments:
         return averaging.pool(parts)
 

@@ -25,6 +25,7 @@ class SiloBn(StockBatchNorm):
         limits="there is no global model",
         approximation=_UNSEEN,
     )
+    lr = 0.003
     personal = True
 
     def layer_roles(self) -> Mapping[str, Role]:

@@ -23,6 +23,7 @@ class FedTan(Bn):
         traffic="running statistics up; three exchanges a layer in each round",
         limits="the cohort runs at once, and a dropout restarts the round; no late work",
     )
+    lr = 0.003
 
     def exchanges(self, version: int) -> bool:
         return self.averages(version)

@@ -78,6 +78,7 @@ class FedWon(_Standardising):
         "Zhuang and Lyu, ICLR 2024",
         approximation="kappa = 1, no clipping by default, and sparing the head are not confirmed",
     )
+    lr = 0.003
 
     def convert(self, model: nn.Module) -> nn.Module:
         return super().convert(self.stock_form(model))
@@ -97,3 +98,4 @@ class FedWonHbn(_Standardising, Hbn):
         source="Zhuang and Lyu, ICLR 2024; Chen, Xu, Wu and Kittler, ICML 2025",
         approximation="as fedwon; and how HBN's authors combine the two is not confirmed",
     )
+    lr = 0.003

@@ -117,6 +117,9 @@ class Hbn(Norm):
     def layer_statistics(self, layer: str) -> list[str]:
         return [f"{layer}.{name}" for name, role in _ROLES.items() if role is Role.STATISTIC]
 
+    def training_statistics(self, model: Arrays, layer: str) -> tuple[Array, Array]:
+        return model[f"{layer}.global_mean"], model[f"{layer}.global_var"]
+
     def pool(self, parts: Sequence[Moments], averaging: Averaging) -> Moments:
         exact = averaging.pool(parts)
         if self.pooling == "exact":
@@ -135,7 +138,7 @@ class Hbn(Norm):
     def serve(self, model: Arrays, pooled: Mapping[str, Moments]) -> Arrays:
         served = {}
         for layer, moments in pooled.items():
-            mean, var = moments.serving(model[f"{layer}.global_mean"], model[f"{layer}.global_var"])
+            mean, var = moments.serving(*self.training_statistics(model, layer))
             mixed = self.moments == "mixed"
             served[f"{layer}.running_mean"] = moments.mean if mixed else mean
             served[f"{layer}.running_var"] = moments.variance if mixed else var

@@ -24,6 +24,7 @@ class Closing(NamedTuple):
     after: Arrays  # What the rule made of them.
     updates: Updates
     clients: int  # All that hold training data, drawn or not.
+    state_lost: bool  # Some client's own state no longer matches the server's.
 
 
 class Objective(ClientMethod):

@@ -21,7 +21,7 @@ class FedBabu(Objective):
     replayable = True
 
     def prepare(self, model: nn.Module) -> nn.Module:
-        from fedkeel.nn._head import head_of
+        from fedkeel.nn._head import untied_head
 
-        head_of(model).requires_grad_(False)
+        untied_head(model).requires_grad_(False)
         return model

@@ -21,6 +21,7 @@ class FedDr(FixedGeometry):
         "Kim, Jeong, Kim, Cho, Ahn and Yun, TMLR 2025",
         limits="classification with a linear head, and no more classes than features",
     )
+    lr_scale = 3
 
     beta: float = Field(default=0.9, ge=0, le=1, description="The rest goes to distillation.")
 

@@ -31,6 +31,12 @@ class FedRep(Objective):
         default=10, ge=1, le=1000, description="Times as long that the head trains as the body."
     )
 
+    def prepare(self, model: nn.Module) -> nn.Module:
+        from fedkeel.nn._head import untied_head
+
+        untied_head(model)
+        return model
+
     def roles(self, model: nn.Module) -> Mapping[str, Role]:
         from fedkeel.nn._head import head_name
 

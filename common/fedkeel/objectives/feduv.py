@@ -47,7 +47,8 @@ class FedUv(Objective):
 def crowding(features: Tensor) -> Tensor:
     import torch
 
-    distances = torch.pdist(features.flatten(1).float()).square()
+    one, other = torch.triu_indices(len(features), len(features), 1, device=features.device)
+    distances = (features[one] - features[other]).float().square().flatten(1).sum(1)
     # NaN if all features are the same, and then nothing can push them apart.
     scale = distances.where(distances > 0, torch.nan).nanmedian().nan_to_num(1.0)
     return torch.exp(-distances / scale).mean()

@@ -39,9 +39,9 @@ class FixedGeometry(Objective):
         return rows
 
     def prepare(self, model: nn.Module) -> nn.Module:
-        from fedkeel.nn._head import head_of
+        from fedkeel.nn._head import untied_head
 
-        head = head_of(model).requires_grad_(False)
+        head = untied_head(model).requires_grad_(False)
         head.weight.copy_(self.rows(head.out_features, head.in_features))
         if head.bias is not None:  # Zero, not absent, so that an export fits the stock model.
             head.bias.zero_()

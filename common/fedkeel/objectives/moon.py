@@ -21,6 +21,7 @@ class Moon(Objective):
         "Li, He and Song, CVPR 2021",
         keeps="its previous model, on each client",
         limits="needs a linear head; three forward passes a step",
+        approximation="with model.weights, a client's first previous model is still the seed's",
     )
 
     mu: float = Field(default=1, ge=0, le=1000, description="The authors use 5 for CIFAR-10.")

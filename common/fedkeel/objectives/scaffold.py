@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,7 +11,7 @@ from pydantic import Field
 from fedkeel.manifest import Channel, Entry, Manifest, Role
 from fedkeel.method import About
 from fedkeel.objectives.base import Closing, Objective
-from fedkeel.tensors import Arrays, length
+from fedkeel.tensors import Arrays, Spec, length
 from fedkeel.training import LocalTraining
 from fedkeel.updates import Updates
 
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 VARIATE = Channel("variate")
 _CLIENTS = "clients/"  # How many variates the server's is the mean of.
+_ERA = "era/"  # How many times all variates have started again.
 
 
 class Scaffold(Objective):
@@ -49,7 +51,10 @@ class Scaffold(Objective):
         return None
 
     def train(self, task: LocalTraining) -> None:
-        start = task.snapshot()
+        start, era = task.snapshot(), task.received[_ERA]
+        if task.kept.get(_ERA, era) != era:
+            task.kept.clear()
+        task.kept[_ERA] = task.sent[_ERA] = era
         server = {name: task.received[VARIATE.key(name)] for name in start}
         own = {name: task.kept.get(name, 0 * w) for name, w in start.items()}
         for batch in task.steps(offsets={name: server[name] - own[name] for name in start}):
@@ -63,7 +68,8 @@ class Scaffold(Objective):
             task.kept[name] = own[name] + change
 
     def sends(self, manifest: Manifest, version: int) -> dict[str, Entry]:
-        return VARIATE.like(manifest.of(Role.TRAINED))
+        era = Entry(Spec(_ERA, "F32", ()), Role.STATISTIC)
+        return VARIATE.like(manifest.of(Role.TRAINED)) | {_ERA: era}
 
     def objection(self, update: Arrays) -> str | None:
         # A variate stays in the server's sum for good. Clipped gradients keep honest ones short.
@@ -74,18 +80,23 @@ class Scaffold(Objective):
 
     def init(self, weights: Arrays) -> Arrays:
         variates = {VARIATE.key(name): np.zeros_like(w) for name, w in weights.items()}
-        return variates | {_CLIENTS: np.zeros((), np.float32)}
+        return variates | dict.fromkeys((_CLIENTS, _ERA), np.zeros((), np.float32))
 
     def weigh(self, updates: Updates) -> Updates:
         return updates if self.weighted else updates.unweighted()
 
     def advance(self, state: Arrays, closing: Closing) -> tuple[Arrays, Arrays]:
+        if closing.state_lost:  # The lost variate would bias the mean for good, so all start again.
+            return {}, {**self.init(closing.before), _ERA: state[_ERA] + 1}
+        current = [update for update in closing.updates.each if update.arrays[_ERA] == state[_ERA]]
+        if not current:
+            return {}, state
         # A client that joins later brings a variate of zero into the mean.
-        before = float(state[_CLIENTS])
-        clients = max(closing.clients, before, len(closing.updates.each))
+        before, updates = float(state[_CLIENTS]), replace(closing.updates, each=current)
+        clients = max(closing.clients, before, len(current))
         variates = {
             VARIATE.key(name): before / clients * state[VARIATE.key(name)]
-            + closing.updates.total(VARIATE, name) / clients
+            + updates.total(VARIATE, name) / clients
             for name in closing.before
         }
-        return {}, variates | {_CLIENTS: np.array(clients)}
+        return {}, variates | {_CLIENTS: np.array(clients), _ERA: state[_ERA]}

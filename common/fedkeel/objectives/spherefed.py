@@ -29,6 +29,7 @@ class SphereFed(FixedGeometry):
         limits="as feddr; its fit shows which classes a client holds, and is not for fedtan",
         approximation="rebuilt from the abstract; and only one cohort's data fits the head",
     )
+    lr_scale = 3
 
     ridge: float = Field(default=0.1, gt=0, le=10**9, description="Keeps the fit regular.")
     fit_round: int | None = Field(

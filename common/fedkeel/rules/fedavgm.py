@@ -18,6 +18,7 @@ class FedAvgM(Rule):
         limits="steps grow up to 1 / (1 - momentum) times",
         approximation="the default momentum is not confirmed as the authors'",
     )
+    lr_scale = 0.3
     has_momentum = True
 
     momentum: float = Field(default=0.9, ge=0, lt=1, description="What a step keeps of the last.")

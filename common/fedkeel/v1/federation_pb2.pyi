@@ -140,6 +140,7 @@ class JoinRequest(google.protobuf.message.Message):
     SAMPLES_FIELD_NUMBER: builtins.int
     TEST_SAMPLES_FIELD_NUMBER: builtins.int
     STORED_TASKS_FIELD_NUMBER: builtins.int
+    APP_PARTS_FIELD_NUMBER: builtins.int
     samples: builtins.int
     """Training samples held, at most 10^9. With none, the client is never drawn for a round."""
     test_samples: builtins.int
@@ -158,6 +159,12 @@ class JoinRequest(google.protobuf.message.Message):
         them, the server reports a lost disk.
         """
 
+    @property
+    def app_parts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Which of "data" and "loss" are the client's own code, so that an export can say that it needs
+        them.
+        """
+
     def __init__(
         self,
         *,
@@ -166,9 +173,10 @@ class JoinRequest(google.protobuf.message.Message):
         samples: builtins.int = ...,
         test_samples: builtins.int = ...,
         stored_tasks: collections.abc.Iterable[builtins.int] | None = ...,
+        app_parts: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["caller", b"caller", "manifest", b"manifest"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["caller", b"caller", "manifest", b"manifest", "samples", b"samples", "stored_tasks", b"stored_tasks", "test_samples", b"test_samples"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["app_parts", b"app_parts", "caller", b"caller", "manifest", b"manifest", "samples", b"samples", "stored_tasks", b"stored_tasks", "test_samples", b"test_samples"]) -> None: ...
 
 global___JoinRequest = JoinRequest
 
@@ -698,18 +706,55 @@ class HeartbeatRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     PULSES_FIELD_NUMBER: builtins.int
+    VITALS_FIELD_NUMBER: builtins.int
     @property
     def pulses(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Pulse]:
         """One for each client in the process."""
+
+    @property
+    def vitals(self) -> global___Vitals:
+        """That process's figures, for monitoring, since a device behind NAT cannot be scraped."""
 
     def __init__(
         self,
         *,
         pulses: collections.abc.Iterable[global___Pulse] | None = ...,
+        vitals: global___Vitals | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["pulses", b"pulses"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["vitals", b"vitals"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["pulses", b"pulses", "vitals", b"vitals"]) -> None: ...
 
 global___HeartbeatRequest = HeartbeatRequest
+
+@typing.final
+class Vitals(google.protobuf.message.Message):
+    """A client process's key figures. One that is negative or not finite counts as 0."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SAMPLES_PER_SECOND_FIELD_NUMBER: builtins.int
+    MEMORY_BYTES_FIELD_NUMBER: builtins.int
+    GPU_MEMORY_BYTES_FIELD_NUMBER: builtins.int
+    RECONNECTS_FIELD_NUMBER: builtins.int
+    samples_per_second: builtins.float
+    """The pace of its last training task."""
+    memory_bytes: builtins.float
+    """Its resident memory."""
+    gpu_memory_bytes: builtins.float
+    """The GPU memory that it holds."""
+    reconnects: builtins.float
+    """Times that it has found the server again since it started."""
+    def __init__(
+        self,
+        *,
+        samples_per_second: builtins.float = ...,
+        memory_bytes: builtins.float = ...,
+        gpu_memory_bytes: builtins.float = ...,
+        reconnects: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["gpu_memory_bytes", b"gpu_memory_bytes", "memory_bytes", b"memory_bytes", "reconnects", b"reconnects", "samples_per_second", b"samples_per_second"]) -> None: ...
+
+global___Vitals = Vitals
 
 @typing.final
 class HeartbeatResponse(google.protobuf.message.Message):

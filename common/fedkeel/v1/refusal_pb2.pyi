@@ -31,7 +31,9 @@ class _RefusalEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTy
     REFUSAL_MODEL_MISMATCH: _Refusal.ValueType  # 3
     """FAILED_PRECONDITION. The client's manifest differs from the federation's."""
     REFUSAL_NOT_JOINED: _Refusal.ValueType  # 4
-    """FAILED_PRECONDITION. No client of that name has joined. Call Join."""
+    """FAILED_PRECONDITION. No client of that name has joined, or the server has been restored from a
+    backup since. Call Join.
+    """
     REFUSAL_SUPERSEDED: _Refusal.ValueType  # 5
     """ABORTED. Another process has since joined under the caller's name. Stop."""
     REFUSAL_UNKNOWN_TASK: _Refusal.ValueType  # 6
@@ -58,7 +60,7 @@ class _RefusalEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTy
     """RESOURCE_EXHAUSTED. Too many open calls, calls a second or clients. Wait, then repeat."""
     REFUSAL_FORBIDDEN: _Refusal.ValueType  # 15
     """PERMISSION_DENIED. The caller's certificate is revoked or expired, or gives no right to this
-    call or this name. Stop.
+    call or this name; or an administrator's token is wrong. Stop.
     """
 
 class Refusal(_Refusal, metaclass=_RefusalEnumTypeWrapper):
@@ -78,7 +80,9 @@ REFUSAL_WRONG_FEDERATION: Refusal.ValueType  # 2
 REFUSAL_MODEL_MISMATCH: Refusal.ValueType  # 3
 """FAILED_PRECONDITION. The client's manifest differs from the federation's."""
 REFUSAL_NOT_JOINED: Refusal.ValueType  # 4
-"""FAILED_PRECONDITION. No client of that name has joined. Call Join."""
+"""FAILED_PRECONDITION. No client of that name has joined, or the server has been restored from a
+backup since. Call Join.
+"""
 REFUSAL_SUPERSEDED: Refusal.ValueType  # 5
 """ABORTED. Another process has since joined under the caller's name. Stop."""
 REFUSAL_UNKNOWN_TASK: Refusal.ValueType  # 6
@@ -105,6 +109,6 @@ REFUSAL_BUSY: Refusal.ValueType  # 14
 """RESOURCE_EXHAUSTED. Too many open calls, calls a second or clients. Wait, then repeat."""
 REFUSAL_FORBIDDEN: Refusal.ValueType  # 15
 """PERMISSION_DENIED. The caller's certificate is revoked or expired, or gives no right to this
-call or this name. Stop.
+call or this name; or an administrator's token is wrong. Stop.
 """
 global___Refusal = Refusal

@@ -1,0 +1,12 @@
+"""A device's key figures, which travel in its heartbeats."""
+
+from typing import NamedTuple
+
+
+class Vitals(NamedTuple):
+    """Of a client process. federation.proto documents each."""
+
+    samples_per_second: float = 0
+    memory_bytes: float = 0
+    gpu_memory_bytes: float = 0
+    reconnects: float = 0

@@ -1,0 +1,3 @@
+apiVersion: 1
+providers:
+  - {name: Fedkeel, folder: Fedkeel, type: file, options: {path: /etc/grafana/dashboards}}

@@ -1,0 +1,4 @@
+apiVersion: 1
+datasources:
+  # The dashboards name this uid.
+  - {name: Prometheus, uid: fedkeel-prometheus, type: prometheus, access: proxy, url: "http://prometheus:9090", isDefault: true}

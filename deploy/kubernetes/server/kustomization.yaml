@@ -1,0 +1,10 @@
+# Put authority.json and federation.toml here first: see docs/deploying.md.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources: [server.yaml]
+images:
+  - {name: fedkeel-server, newTag: "0.1.0"}  # Add newName for your registry.
+configMapGenerator:
+  - {name: fedkeel-federation, files: [federation.toml]}
+secretGenerator:
+  - {name: fedkeel-authority, files: [authority.json]}

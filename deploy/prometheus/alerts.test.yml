@@ -1,0 +1,100 @@
+# promtool test rules alerts.test.yml
+rule_files: [alerts.yml]
+evaluation_interval: 1m
+
+tests:
+  - interval: 1m
+    input_series:
+      - {series: 'up{job="fedkeel-server"}', values: 1x10 0x10}
+    alert_rule_test:
+      - {eval_time: 13m, alertname: FedkeelServerDown}
+      - eval_time: 17m
+        alertname: FedkeelServerDown
+        exp_alerts:
+          - exp_labels: {severity: critical, job: fedkeel-server}
+            exp_annotations: {summary: The server does not answer.}
+
+  - interval: 1m
+    input_series:
+      - {series: fedkeel_round_age_seconds, values: 0+60x30}
+      - {series: fedkeel_round_deadline_seconds, values: 600x30}
+    alert_rule_test:
+      - {eval_time: 19m, alertname: FedkeelRunStalled}
+      - eval_time: 23m
+        alertname: FedkeelRunStalled
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations: {summary: No round has been committed for two deadlines.}
+
+  - interval: 1m
+    input_series:
+      - {series: 'fedkeel_rounds_total{outcome="committed"}', values: 0+1x60}
+      - {series: 'fedkeel_rounds_total{outcome="abandoned"}', values: 0x10 1x50}
+    alert_rule_test:
+      - {eval_time: 9m, alertname: FedkeelQuorumMissed}
+      - eval_time: 12m
+        alertname: FedkeelQuorumMissed
+        exp_alerts:
+          - exp_labels: {severity: warning, outcome: abandoned}
+            exp_annotations: {summary: A round was abandoned in the last half hour.}
+      - {eval_time: 50m, alertname: FedkeelQuorumMissed}
+
+  - interval: 1m
+    input_series:
+      - {series: 'fedkeel_refusals_total{reason="stale"}', values: 0+9x30}
+      - {series: 'fedkeel_refusals_total{reason="invalid"}', values: 0x10 1+1x20}
+    alert_rule_test:
+      - {eval_time: 12m, alertname: FedkeelRefusals}
+      - eval_time: 20m
+        alertname: FedkeelRefusals
+        exp_alerts:
+          - exp_labels: {severity: warning, reason: invalid}
+            exp_annotations: {summary: Calls keep being refused as invalid.}
+
+  - interval: 1m
+    input_series:
+      - {series: fedkeel_accuracy_ratio, values: NaN NaN 0.7x10 0.65x20 0.5x30}
+    alert_rule_test:
+      - {eval_time: 33m, alertname: FedkeelAccuracyFalling}
+      - eval_time: 55m
+        alertname: FedkeelAccuracyFalling
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: Accuracy is ten points below its best of the last six hours.}
+
+  - interval: 1m
+    input_series:
+      - {series: 'fedkeel_device_drifting{device="north"}', values: 0x10}
+      - {series: 'fedkeel_device_drifting{device="south"}', values: 0x5 1x5}
+    alert_rule_test:
+      - {eval_time: 4m, alertname: FedkeelDeviceDrifting}
+      - eval_time: 8m
+        alertname: FedkeelDeviceDrifting
+        exp_alerts:
+          - exp_labels: {severity: warning, device: south}
+            exp_annotations: {summary: The data of south has changed.}
+
+  - interval: 1m
+    input_series:
+      - {series: fedkeel_disk_size_bytes, values: 1000x240}
+      - {series: fedkeel_disk_free_bytes, values: 800x120 800-4x120}
+    alert_rule_test:
+      - {eval_time: 100m, alertname: FedkeelDiskFilling}
+      - eval_time: 220m
+        alertname: FedkeelDiskFilling
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: The server's disk is nearly full, or will be within six hours.
+
+  - interval: 1m
+    input_series:
+      - {series: 'fedkeel_certificate_expiry_timestamp_seconds{role="server"}', values: 9e8x60}
+      - {series: 'fedkeel_certificate_expiry_timestamp_seconds{role="client"}', values: 1211400x60}
+    alert_rule_test:
+      - {eval_time: 25m, alertname: FedkeelCertificateExpiring}
+      - eval_time: 50m
+        alertname: FedkeelCertificateExpiring
+        exp_alerts:
+          - exp_labels: {severity: warning, role: client}
+            exp_annotations: {summary: A certificate of the client expires within 14 days.}

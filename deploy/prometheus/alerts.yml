@@ -1,0 +1,51 @@
+# docs/operating.md says what to do about each.
+groups:
+  - name: fedkeel
+    rules:
+      - alert: FedkeelServerDown
+        expr: up{job="fedkeel-server"} == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: The server does not answer.
+      - alert: FedkeelRunStalled
+        expr: fedkeel_round_age_seconds > 2 * fedkeel_round_deadline_seconds
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: No round has been committed for two deadlines.
+      - alert: FedkeelQuorumMissed
+        expr: increase(fedkeel_rounds_total{outcome="abandoned"}[30m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: A round was abandoned in the last half hour.
+      - alert: FedkeelRefusals
+        expr: increase(fedkeel_refusals_total{reason!~"stale|task_ended|unknown_digest"}[15m]) >= 5
+        labels: {severity: warning}
+        annotations:
+          summary: "Calls keep being refused as {{ $labels.reason }}."
+      - alert: FedkeelAccuracyFalling
+        expr: fedkeel_accuracy_ratio < max_over_time(fedkeel_accuracy_ratio[6h]) - 0.1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Accuracy is ten points below its best of the last six hours.
+      - alert: FedkeelDeviceDrifting
+        expr: fedkeel_device_drifting == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "The data of {{ $labels.device }} has changed."
+      - alert: FedkeelDiskFilling
+        expr: >-
+          fedkeel_disk_free_bytes < 0.05 * fedkeel_disk_size_bytes
+          or predict_linear(fedkeel_disk_free_bytes[1h], 6 * 3600) < 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: The server's disk is nearly full, or will be within six hours.
+      - alert: FedkeelCertificateExpiring
+        expr: fedkeel_certificate_expiry_timestamp_seconds - time() < 14 * 86400
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "A certificate of the {{ $labels.role }} expires within 14 days."

@@ -1,0 +1,98 @@
+"""An operator's orders. Each returns what follows from it, or is refused and changes nothing."""
+
+from dataclasses import replace
+
+from fedkeel.config import Config
+from fedkeel.errors import Reason, Refusal, invalid, nearest
+from fl_server.core.book import Book
+from fl_server.core.effects import Committed
+from fl_server.core.fleet import Fleet
+from fl_server.core.records import MOVES, Client, Lane, Version
+from fl_server.core.reviews import Reviews
+from fl_server.core.rounds import Rounds
+
+
+class Control:
+    def __init__(
+        self, config: Config, book: Book, fleet: Fleet, rounds: Rounds, reviews: Reviews
+    ) -> None:
+        self._config = config
+        self._book = book
+        self._fleet = fleet
+        self._rounds = rounds
+        self._reviews = reviews
+
+    def client(self, name: str) -> Client:
+        if client := self._book.clients.get(name):
+            return client
+        guess = nearest(name[:100], self._book.clients)
+        cure = f"did you mean {guess!r}?" if guess else "`fedkeel clients` lists those that have"
+        raise invalid(f"no client called {name!r:.80} has joined; {cure}")
+
+    def _check_running(self) -> None:
+        if self._rounds.finished:
+            raise invalid("the last round is committed; to go on, restart with more rounds")
+
+    def _check_free_to_change(self, what: str) -> None:
+        if self._config.round.deterministic:
+            raise invalid(f"a deterministic run cannot {what}, since its file decides its weights")
+        if self._rounds.job or self._reviews.job:
+            raise Refusal(Reason.BUSY, "a round is being committed; try again")
+
+    def pause(self) -> str:
+        self._check_running()
+        self._book.run.paused = True
+        self._book.save(self._book.run)
+        return "Paused. Clients finish the work in hand, and its results wait."
+
+    def resume(self) -> str:
+        self._check_running()
+        run = self._book.run
+        run.paused, run.stop = False, None
+        self._book.save(run)
+        return f"Running, up to round {self._book.last_round}."
+
+    def stop(self) -> str:
+        self._check_running()
+        self._book.run.paused = False
+        self._book.stop_after(max(self._book.run.version, 0) + 1)
+        return f"The run ends after round {self._book.last_round}."
+
+    def block(self, name: str) -> str:
+        book, client = self._book, self.client(name)
+        self._check_free_to_change("block a client")
+        client.blocked = True
+        book.save(client)
+        for task in [task for task in book.tasks_of[name].values() if task.status in MOVES]:
+            self._fleet.withdraw(task)
+        book.effects.collect = True
+        left = sum(1 for other in book.clients.values() if other.samples and not other.blocked)
+        quorum = self._config.round.fewest
+        short = f" Only {left} are left, and the quorum is {quorum}." if left < quorum else ""
+        return f"Blocked {name!r}.{short}"
+
+    def unblock(self, name: str) -> str:
+        client = self.client(name)
+        client.blocked, client.failures = False, 0
+        self._book.save(client)
+        return f"{name!r} can be drawn again."
+
+    def roll_back(self, number: int) -> str:
+        """History is never rewritten, so the old model becomes the next round's."""
+        book = self._book
+        self._check_running()
+        if (old := book.versions.get(number)) is None or old is book.current:
+            kept = ", ".join(str(n) for n in sorted(book.versions)[:-1]) or "none yet"
+            raise invalid(f"round {number} is not an earlier round that is kept; those are {kept}")
+        self._check_free_to_change("roll back")
+        for task in book.select(Lane.ROUND, *MOVES):
+            self._fleet.withdraw(task)
+        blobs = old.weights, old.sent, old.rule_state, old.objective_state, old.constants, old.exact
+        version = Version(book.run.version + 1, *blobs, old.serving, restored_from=number)
+        if self._config.objective.sends_state:  # It must match the clients', which stay.
+            version = replace(version, objective_state=book.current.objective_state)
+        self._rounds.begin_version(version)
+        book.effects.notes.append(Committed(version))
+        self._reviews.consider(version)
+        book.retire_versions()
+        return f"Round {version.number} has the model of round {number}."

@@ -1,0 +1,190 @@
+"""Writes deploy/grafana/dashboards/*.json from the panels listed here.
+
+python scripts/make_dashboards.py
+"""
+
+import json
+from pathlib import Path
+
+FOLDER = Path(__file__).parents[1] / "deploy" / "grafana" / "dashboards"
+SOURCE = {"type": "prometheus", "uid": "fedkeel-prometheus"}
+SIZES = {"stat": (4, 4), "timeseries": (8, 8), "bargauge": (8, 8)}  # Of 24 columns.
+SERVER = '{job="fedkeel-server"}'
+
+
+def stat(title, unit, query, legend=""):
+    return "stat", title, unit, {legend: query}
+
+
+def graph(title, unit, queries):
+    return "timeseries", title, unit, queries
+
+
+def by_device(title, unit, figure):
+    return graph(title, unit, {"{{device}}": f"fedkeel_device_{figure}"})
+
+
+def ranking(title, unit, figure):
+    return "bargauge", title, unit, {"{{device}}": f"topk(10, fedkeel_device_{figure})"}
+
+
+def rate(metric, by):
+    return f"sum by ({by}) (rate(fedkeel_{metric}[$__rate_interval]))"
+
+
+def quantile(fraction, metric, by="le"):
+    return f"histogram_quantile({fraction}, {rate(f'{metric}_bucket', by)})"
+
+
+DASHBOARDS = {
+    "federation": [
+        stat("Round", "none", "fedkeel_round"),
+        stat("Of", "none", "fedkeel_rounds_planned"),
+        stat("Phase", "none", "fedkeel_phase == 1", "{{phase}}"),
+        stat("Accuracy", "percentunit", "fedkeel_accuracy_ratio"),
+        stat("Clients online", "none", 'fedkeel_clients{state="online"}'),
+        stat("Open round's age", "s", "fedkeel_round_age_seconds"),
+        graph(
+            "Accuracy",
+            "percentunit",
+            {
+                "all samples": "fedkeel_accuracy_ratio",
+                "worst tenth of clients": "fedkeel_worst_tenth_accuracy_ratio",
+            },
+        ),
+        graph("Loss", "none", {"training": "fedkeel_training_loss", "test": "fedkeel_test_loss"}),
+        graph(
+            "The open round",
+            "none",
+            {name: f"fedkeel_cohort_{name}" for name in ("target", "quorum", "working", "updates")},
+        ),
+        graph(
+            "A round's duration",
+            "s",
+            {
+                "median": quantile(0.5, "round_duration_seconds"),
+                "90th percentile": quantile(0.9, "round_duration_seconds"),
+            },
+        ),
+        graph(
+            "Time by phase",
+            "percentunit",
+            {"{{phase}}": rate("phase_duration_seconds_sum", "phase")},
+        ),
+        graph(
+            "Rounds an hour", "none", {"{{outcome}}": f"3600 * {rate('rounds_total', 'outcome')}"}
+        ),
+        graph("Tasks", "ops", {"{{outcome}}": rate("tasks_total", "outcome")}),
+        graph("Refusals", "ops", {"{{reason}}": rate("refusals_total", "reason")}),
+        graph("Staleness", "none", {"90th percentile": quantile(0.9, "staleness_versions")}),
+        graph("Traffic", "Bps", {"{{direction}}": rate("transfer_bytes_total", "direction")}),
+        graph(
+            "Storage and memory",
+            "bytes",
+            {
+                "store": "fedkeel_store_bytes",
+                "disk free": "fedkeel_disk_free_bytes",
+                "memory": f"fedkeel_process_resident_memory_bytes{SERVER}",
+            },
+        ),
+        graph(
+            "Until certificates expire",
+            "s",
+            {"{{role}}": "fedkeel_certificate_expiry_timestamp_seconds - time()"},
+        ),
+    ],
+    "devices": [
+        ranking("Longest at their task", "s", "task_age_seconds"),
+        ranking("Slowest last training", "s", "training_duration_seconds"),
+        ranking("Failures in a row", "none", "failures"),
+        graph("Clients", "none", {"{{state}}": "fedkeel_clients"}),
+        by_device("Online", "none", "online"),
+        by_device("Samples a second", "none", "samples_per_second"),
+        by_device("Memory", "bytes", "memory_bytes"),
+        by_device("GPU memory", "bytes", "gpu_memory_bytes"),
+        by_device("Reconnects", "none", "reconnects"),
+        graph(
+            "Tasks' duration, 90th percentile",
+            "s",
+            {"{{kind}}": quantile(0.9, "task_duration_seconds", "le, kind")},
+        ),
+        graph(
+            "Scraped clients: time by phase",
+            "percentunit",
+            {
+                "{{instance}} {{phase}}": rate(
+                    "client_phase_duration_seconds_sum", "instance, phase"
+                )
+            },
+        ),
+        graph(
+            "Scraped clients: retries",
+            "ops",
+            {"{{instance}}": rate("client_retries_total", "instance")},
+        ),
+    ],
+    "normalisation": [
+        graph(
+            "Variance between clients",
+            "percentunit",
+            {"{{layer}}": "fedkeel_layer_between_clients_ratio"},
+        ),
+        graph(
+            "Gap from training to pooled statistics",
+            "none",
+            {"{{layer}}": "fedkeel_layer_statistics_gap"},
+        ),
+        graph("The batch's share", "percentunit", {"{{layer}}": "fedkeel_layer_batch_share_ratio"}),
+        by_device("Distance from the cohort", "none", "distance"),
+        by_device("Drift from its own past", "none", "drift"),
+        graph(
+            "Drifting devices",
+            "none",
+            {"all": "fedkeel_clients_drifting", "{{device}}": "fedkeel_device_drifting > 0"},
+        ),
+    ],
+}
+
+
+def dashboard(name):
+    panels, x, y = [], 0, 0
+    for kind, title, unit, queries in DASHBOARDS[name]:
+        width, height = SIZES[kind]
+        now = {"instant": kind != "timeseries", "range": kind == "timeseries"}
+        targets = [
+            {"refId": chr(ord("A") + place), "expr": query, "legendFormat": legend, **now}
+            for place, (legend, query) in enumerate(queries.items())
+        ]
+        options = {
+            "stat": {"textMode": "name" if any(queries) else "value", "colorMode": "none"},
+            "bargauge": {"orientation": "horizontal"},
+        }
+        panels.append(
+            {
+                "id": len(panels) + 1,
+                "type": kind,
+                "title": title,
+                "datasource": SOURCE,
+                "gridPos": {"x": x, "y": y, "w": width, "h": height},
+                "fieldConfig": {"defaults": {"unit": unit, "color": {"mode": "palette-classic"}}},
+                "options": options.get(kind, {}),
+                "targets": targets,
+            }
+        )
+        x, y = (0, y + height) if x + width == 24 else (x + width, y)
+    content = {
+        "uid": f"fedkeel-{name}",
+        "title": f"Fedkeel: {name}",
+        "tags": ["fedkeel"],
+        "schemaVersion": 39,
+        "refresh": "10s",
+        "time": {"from": "now-1h", "to": "now"},
+        "links": [{"type": "dashboards", "tags": ["fedkeel"], "keepTime": True}],
+        "panels": panels,
+    }
+    return json.dumps(content, indent=1) + "\n"
+
+
+if __name__ == "__main__":
+    for each in DASHBOARDS:
+        (FOLDER / f"{each}.json").write_text(dashboard(each))

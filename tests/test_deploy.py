@@ -1,0 +1,99 @@
+"""What can be checked of deploy/ without a container engine, a cluster or a running systemd."""
+
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import kubernetes_validate
+import pytest
+import typer.main
+import yaml
+
+from fl_client.cli import app as client_app
+from fl_server.cli import app as server_app
+from tests.support.daemons import BIN, ENVIRONMENT, write_config
+
+DEPLOY = Path(__file__).parents[1] / "deploy"
+
+
+def needs(program):
+    return pytest.mark.skipif(not shutil.which(program), reason=f"needs {program}")
+
+
+def test_every_variable_in_the_deployment_is_a_flag():
+    commands = map(typer.main.get_command, (server_app, client_app))
+    known = {flag.envvar for command in commands for flag in command.params}
+    assert {"FEDKEEL_ID", "FEDKEEL_APP", "FEDKEEL_SET", "FEDKEEL_TLS_CA"} <= known
+    texts = (path.read_text() for path in DEPLOY.rglob("*") if path.is_file())
+    assert {name for text in texts for name in re.findall(r"FEDKEEL_\w+", text)} <= known
+
+
+def test_a_server_takes_all_its_flags_from_the_environment(daemons, tmp_path, monkeypatch):
+    flags = {
+        "CONFIG": write_config(tmp_path / "f.toml"),
+        "STATE": daemons.state,
+        "LISTEN": "127.0.0.1:0",
+        "METRICS": "127.0.0.1:0",
+        "SET": "rounds=7 round.clients=3",
+        "STAY": "true",
+    }
+    for name, value in flags.items():
+        monkeypatch.setitem(ENVIRONMENT, f"FEDKEEL_{name}", str(value))
+    server = daemons.start(BIN / "fl-server")
+    server.expect("listening")
+    assert [server.metrics[f"fedkeel_{n}",] for n in ("rounds_planned", "cohort_target")] == [7, 3]
+
+
+def test_no_image_runs_as_root():
+    stages = re.split(r"^FROM base AS ", (DEPLOY / "Dockerfile").read_text(), flags=re.MULTILINE)[
+        1:
+    ]
+    assert [re.findall(r"^USER (.*)", stage, re.MULTILINE) for stage in stages] == [["10001"]] * 3
+
+
+@pytest.mark.parametrize("part", ["server", "device"])
+def test_the_manifests_fit_the_kubernetes_schemas(part):
+    for manifest in yaml.safe_load_all((DEPLOY / "kubernetes" / part / f"{part}.yaml").read_text()):
+        kubernetes_validate.validate(manifest, "1.33", strict=True)
+
+
+@needs("kubectl")
+def test_kustomize_builds_each_part(tmp_path):
+    shutil.copytree(DEPLOY / "kubernetes", tmp_path, dirs_exist_ok=True)
+    for name in ("server/authority.json", "server/federation.toml", "device/invitation.txt"):
+        (tmp_path / name).write_text("yours")
+    for part in ("server", "device", "gpu-device"):
+        built = subprocess.check_output(["kubectl", "kustomize", tmp_path / part], text=True)
+        for manifest in yaml.safe_load_all(built):
+            kubernetes_validate.validate(manifest, "1.33", strict=True)
+    assert "nvidia.com/gpu: 1" in built
+    assert "fedkeel-client-cuda:0.1.0" in built
+
+
+@needs("docker-compose")
+def test_compose_accepts_its_file():
+    printed = subprocess.check_output(["docker-compose", "-f", DEPLOY / "compose.yaml", "config"])
+    scraped = re.findall(r'"(\w+):947.', (DEPLOY / "prometheus" / "prometheus.yml").read_text())
+    assert yaml.safe_load(printed)["services"].keys() == {
+        *scraped,
+        "prepare",
+        "prometheus",
+        "grafana",
+    }
+
+
+@needs("systemd-analyze")
+@pytest.mark.parametrize("role", ["server", "client"])
+def test_systemd_accepts_each_unit_and_finds_it_hardened(role, tmp_path):
+    unit = tmp_path / f"fedkeel-{role}.service"
+    unit.write_text(
+        (DEPLOY / "systemd" / unit.name).read_text().replace("/opt/fedkeel/bin", os.fspath(BIN))
+    )
+    verified = subprocess.run(["systemd-analyze", "verify", unit], capture_output=True, text=True)
+    assert verified.returncode == 0
+    assert "fedkeel" not in verified.stderr
+    # At most 2.5 on its scale of 10, where a plain service has 9.6.
+    exposure = ["systemd-analyze", "security", "--offline=true", "--threshold=25", unit]
+    subprocess.run(exposure, check=True, capture_output=True)
