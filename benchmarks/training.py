@@ -29,7 +29,7 @@ from fl_client.trainer import Job, Trainer
 from fl_lab.plan import make_plan
 from tests.support.daemons import history, succeeds
 
-FILE = Path(__file__).parents[1] / "experiments" / "cifar10.toml"
+FILE = Path(__file__).parents[1] / "experiments" / "paper.toml"
 TURNS, ROUNDS = 3, 3  # After one round that warms up.
 
 
@@ -115,7 +115,6 @@ def phases(overrides):
 def main(data, *given):
     common = [
         f"simulation.data={data}",
-        "simulation.concentration=0.6",
         f"rounds={ROUNDS + 1}",
         *given,
     ]

@@ -54,6 +54,8 @@ class Line:
 
     def __init__(self, address: Address, credentials: Credentials | None, name: str | None) -> None:
         options: list[tuple[str, int | str]] = [*transport.CLIENT_OPTIONS]
+        # Each has its own pace: gRPC's jitter is too small to part a fleet that lost its server.
+        options.append(("grpc.max_reconnect_backoff_ms", random.randint(1_000, 6_000)))
         if address.is_loopback:  # A proxy that is set for the web cannot reach our own ports.
             options.append(("grpc.enable_http_proxy", 0))
         if name:

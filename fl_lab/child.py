@@ -8,6 +8,7 @@ import json
 import os
 import sys
 import threading
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -49,5 +50,14 @@ def _clients() -> None:
         asyncio.run(host(tenants(shares, app, Path(orders["states"])), options))
 
 
+def _cell() -> None:
+    from fl_lab.sweep.pools import work
+
+    orders = _read_orders()
+    with command.reporting(), suppress(KeyboardInterrupt):
+        command.start_logs(command.LogFormat.TEXT)
+        work(orders)
+
+
 if __name__ == "__main__":
-    {"server": _server, "clients": _clients}[sys.argv[1]]()
+    {"server": _server, "clients": _clients, "cell": _cell}[sys.argv[1]]()

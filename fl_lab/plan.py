@@ -49,21 +49,26 @@ class Plan:
             hasher.update(ascii((share.name, [d.fingerprint() for d in self.data(share)])).encode())
         return hasher.hexdigest()
 
-    def hosts(self) -> list[list[Share]]:
+    def digest(self) -> str:
+        """The same of the whole data, however it is dealt out; and the app's source."""
+        marks = [[split.fingerprint() for split in whole] for whole in self.wholes.values()]
+        return hashlib.sha256(ascii((marks, self.app_digest)).encode()).hexdigest()
+
+    def hosts(self, cpus: int) -> list[list[Share]]:
         """The clients of each process, with about as much data in each."""
-        count = min(self.config.simulation.processes or self._processes(), len(self.shares))
+        count = min(self.config.simulation.processes or self._processes(cpus), len(self.shares))
         ordered = sorted(self.shares, key=lambda share: -len(share.train))
         return [ordered[index::count] for index in range(count)]
 
-    def _processes(self) -> int:
+    def _processes(self, cpus: int) -> int:
         """One a core. But a cohort falls unevenly on them, and a long round leaves a core idle
         for a quarter of its time; with twice as many, the system shares the work out."""
         config, cohort = self.config, self.config.round.cohort
         samples = sum(len(share.train) for share in self.shares) / len(self.shares)
         steps = config.training.steps or samples / config.training.batch_size
         light = config.model.built_in and config.model.built_in.light
-        doubled = light and cohort * steps >= _LONG_ROUND and 1 < cores() <= cohort / 4
-        return 2 * cores() if doubled else min(cores(), cohort)
+        doubled = light and cohort * steps >= _LONG_ROUND and 1 < cpus <= cohort / 4
+        return 2 * cpus if doubled else min(cpus, cohort)
 
 
 def make_plan(config: Config) -> Plan:

@@ -6,6 +6,7 @@ import signal
 import time
 from contextlib import ExitStack
 from pathlib import Path
+from typing import NamedTuple
 
 import tomli_w
 
@@ -16,7 +17,7 @@ from fl_client.outbox import Outbox
 from fl_lab.history import CLIENTS, SERVER
 from fl_lab.plan import Plan, cores, make_plan
 from fl_lab.processes import Child, ChildRefused
-from fl_lab.progress import RunProgress
+from fl_lab.progress import Bar, RunProgress
 from fl_server.core.fleet import FAILURES_BEFORE_REST
 from fl_server.core.records import Run, Version
 from fl_server.first_weights import read_first_weights
@@ -29,21 +30,32 @@ _OWN = (_MARK, _SETTINGS, SERVER, CLIENTS, _LOGS)
 _WATCH_S = 0.2
 
 
+class Seat(NamedTuple):
+    """The part of the machine that a run takes."""
+
+    device: str
+    cpus: int
+    turn: int = 0  # Its first client process's, at taking a GPU.
+
+
 def run(config: Config, out: Path, device: str = "auto", metrics: str | None = None) -> Version:
     """Run to the end, from wherever `out` has got to. Returns the last version."""
-    plan = make_plan(config)
+    return run_plan(make_plan(config), out, Seat(device, cores()), metrics)
+
+
+def run_plan(plan: Plan, out: Path, seat: Seat, metrics: str | None = None) -> Version:
     read_first_weights(plan.config)
-    if device != "auto":
+    if seat.device != "auto":
         from fl_client.devices import choose_device
 
-        choose_device(device)
+        choose_device(seat.device)
     with claim(out):
         mark = {"data": plan.fingerprint(), "app": plan.app_digest}
         fresh = _check_out(out, plan, mark)
         if not _finished(out, plan):
             write_json(out / _MARK, FORMAT, mark)
             try:
-                _supervise(plan, out, device, metrics)
+                _supervise(plan, out, seat, metrics)
             except ChildRefused:
                 if fresh and not _read(out, plan.config.rounds)[0].started:
                     _remove_own(out)  # Bad input leaves nothing behind.
@@ -111,8 +123,8 @@ def _finished(out: Path, plan: Plan) -> bool:
     return scored and all(outbox.over for outbox in outboxes)
 
 
-def _supervise(plan: Plan, out: Path, device: str, metrics: str | None) -> None:
-    config, groups = plan.config, plan.hosts()
+def _supervise(plan: Plan, out: Path, seat: Seat, metrics: str | None) -> None:
+    config, groups = plan.config, plan.hosts(seat.cpus)
     settings = config.model_dump(exclude_unset=True)
     replace_file(out / _SETTINGS, tomli_w.dumps(settings).encode(errors="replace"))
     (out / _LOGS).mkdir(exist_ok=True)
@@ -121,8 +133,8 @@ def _supervise(plan: Plan, out: Path, device: str, metrics: str | None) -> None:
         signal.signal(number, signal.default_int_handler)
 
     with ExitStack() as stack:
-        label = config.title
-        progress = stack.enter_context(RunProgress(label, config.rounds, max(before.version, 0)))
+        bar = stack.enter_context(Bar(config.title))
+        progress = RunProgress(bar, config.title, config.rounds, max(before.version, 0))
         hosts = []
         for index in range(len(groups)):
             hosts.append(Child("clients", out / _LOGS / f"clients-{index}.log"))
@@ -139,8 +151,9 @@ def _supervise(plan: Plan, out: Path, device: str, metrics: str | None) -> None:
         server.send([f"--{flag}={value}" for flag, value in flags.items()])
         address = _address(server)
         for turn, (host, shares) in enumerate(zip(hosts, groups, strict=True)):
-            orders = {"server": address, "device": (device, turn), "app": config.simulation.app}
-            threads, states = max(cores() // len(hosts), 1), str(out / CLIENTS)
+            device = seat.device, seat.turn + turn
+            orders = {"server": address, "device": device, "app": config.simulation.app}
+            threads, states = max(seat.cpus // len(hosts), 1), str(out / CLIENTS)
             host.send({**orders, "threads": threads, "states": states, "shares": shares})
         _watch(out, config, server, hosts, progress, before)
 

@@ -1,5 +1,6 @@
 """The administration listener. The right to call it is the right to read the state folder."""
 
+import asyncio
 import secrets
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
@@ -8,6 +9,7 @@ from pathlib import Path
 import structlog
 
 from fedkeel import transport
+from fedkeel.blobs import Blob, DamagedBlob
 from fedkeel.disk import write_json
 from fedkeel.errors import Reason, Refusal, invalid
 from fedkeel.transport import Address
@@ -77,6 +79,17 @@ class Admin(AdminServiceServicer):
         async with self._passing(context):
             if (order := _ORDERS.get(request.order)) is None:
                 raise invalid("that order is not known")
+            if request.order == pb.ORDER_ROLL_BACK:
+                await self._check_whole(request.round)
             outcome = await self._driver.step(lambda core: order(core.control, request))
             log.info("order followed", order=pb.Order.Name(request.order), outcome=outcome)
         return pb.ControlResponse(outcome=outcome)
+
+    async def _check_whole(self, number: int) -> None:
+        """A damaged model would stop the server, once it was the newest."""
+        version = await self._driver.step(lambda core: core.control.earlier(number))
+        try:
+            for digest in version.essential - {""}:
+                await asyncio.to_thread(Blob, self._driver.blobs.folder / digest, digest)
+        except DamagedBlob:
+            raise invalid(f"round {number}'s model is damaged or gone; choose another") from None

@@ -16,7 +16,7 @@ from fedkeel.tensors import DTYPES, Array, Arrays, length
 from fedkeel.updates import Update, Updates
 from fl_server import health
 from fl_server.core.effects import Barrier, Commit, Health, Job, Product, Serve, Start
-from fl_server.core.records import Task
+from fl_server.core.records import Task, Version
 
 
 class NotFinite(Exception):
@@ -48,7 +48,7 @@ class Aggregation:
                 model = dict(self._read(upload.digest))
                 trained = self._trained(model)
                 states = config.rule.init(trained), config.objective.init(trained)
-                return self._version(model, "", *states)
+                return self._version(model, None, *states)
             case Barrier(base, moments):
                 moved = config.norm.advance(self._read(base.sent), base.number, self._pool(moments))
                 return Product(statistics=self._write(self._typed(moved)))
@@ -83,27 +83,39 @@ class Aggregation:
             }
         )
         served = self._store(norm.serve(model, pooled)) if job.serve else ""
-        product = self._version(model | changed, base.constants, rule_state, state)
+        product = self._version(model | changed, base, rule_state, state)
         return product._replace(statistics=served, health=self._health(job.moments, model))
 
     def _version(
-        self, model: dict[str, Array], constants: str, rule_state: Arrays, state: Arrays
+        self, model: dict[str, Array], base: Version | None, rule_state: Arrays, state: Arrays
     ) -> Product:
+        constants = base.constants if base else ""
         if fixed := {name: model.pop(name) for name in self._fixed & model.keys()}:
             constants = self._write({**(self._read(constants) if constants else {}), **fixed})
         trained = self._trained(model)
         sent = self._config.objective.broadcast(trained, state)
         sent = self._config.rule.broadcast(sent, rule_state)
-        digest = self._write(self._packed(model))
+        down, exact = self._config.transfer.down, self._write(model)
+        weights = to_train = self._write(self._packed(model)) if down else exact
+        if sent is not trained:
+            to_train = self._write(self._packed(model | self._typed(sent)))
+        if base and self._config.evaluation.average:
+            weights = self._write(self._averaged(base, model))
         return Product(
-            weights=digest,
-            sent=digest
-            if sent is trained
-            else self._write(self._packed(model | self._typed(sent))),
-            exact=self._write(model) if self._config.transfer.down else "",
+            weights=weights,
+            sent=to_train,
+            exact="" if exact == weights else exact,
             rule_state=self._store(rule_state),
             objective_state=self._store(state),
             constants=constants,
+        )
+
+    def _averaged(self, base: Version, model: Arrays) -> Arrays:
+        """A plain mean of the first rounds, and then a moving average. It is never packed."""
+        kept = min(self._config.evaluation.average, 1 - 1 / (base.number + 1))
+        old = unpacked(self._read(base.weights), self._manifest.entries)
+        return self._typed(
+            {n: new + kept * (old[n] - new) if n in old else new for n, new in model.items()}
         )
 
     def _packed(self, model: Arrays) -> Arrays:

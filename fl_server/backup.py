@@ -1,5 +1,6 @@
 """A server's state as one zip file, taken while it runs; and a new state folder made from one."""
 
+import hashlib
 import json
 import re
 import sqlite3
@@ -12,7 +13,9 @@ from pathlib import Path
 from shutil import copyfileobj
 from typing import IO
 
-from fedkeel.blobs import Blobs
+from blake3 import blake3
+
+from fedkeel.blobs import Blobs, DamagedBlob
 from fedkeel.config_file import validate
 from fedkeel.disk import check_format, drafting, new_folder
 from fedkeel.errors import UserError
@@ -45,6 +48,10 @@ def back_up(state: Path, out: Path) -> int:
                 if tries_left:
                     continue
                 raise
+            for digest, file in blobs.items():
+                if hashlib.file_digest(file, blake3).hexdigest() != digest:  # type: ignore[type-var]
+                    raise DamagedBlob(state / BLOBS / digest)
+                file.seek(0)
             files: dict[str, IO[bytes]] = {f"{BLOBS}/{d}": file for d, file in blobs.items()}
             files[LEDGER] = stack.enter_context(Path(scratch, LEDGER).open("rb"))
             _write(out, state, files)
@@ -108,8 +115,11 @@ def restore(backup: Path, state: Path) -> int:
             settings, tls = ledger.settings(), ledger.uses_tls()
         with Ledger.writing(draft, settings, tls) as ledger:
             book = Book(ledger.snapshot(), 0, validate(settings, str(backup)))
-            for digest in book.pinned():
-                Blobs(draft / BLOBS).open(digest)
+            try:
+                for digest in book.pinned():
+                    Blobs(draft / BLOBS).open(digest)
+            except DamagedBlob as error:
+                raise UserError(f"{backup} is damaged ({error.digest}); use another") from None
             # Devices have gone on since, so no task id may come twice, and each must join again.
             book.run.next_task = max(book.run.next_task, time.time_ns() // 1000)
             book.run.state_lost = True

@@ -54,6 +54,11 @@ def standings(core: Federation) -> dict[str, int]:
     return {standing: counts[standing] for standing in Standing}
 
 
+def drifting(core: Federation) -> list[str]:
+    """Of those online: the flag of a device that has gone would never clear."""
+    return sorted(name for name in core.fleet.online if core.book.clients[name].drifting)
+
+
 def status(core: Federation, federation: str) -> pb.StatusResponse:
     book, rules, cohort = core.book, core.config.round, core.rounds.cohort
     versions = [book.versions[number] for number in sorted(book.versions)]
@@ -67,7 +72,7 @@ def status(core: Federation, federation: str) -> pb.StatusResponse:
         target=rules.clients,
         quorum=rules.fewest,
         received=len(cohort.updates()),
-        waiting_for=[task.client for task in cohort.working()[:LISTED]],
+        waiting_for=[task.client for task in core.awaited[:LISTED]],
         clients=standings(core),
         missing=0 if book.run.started else core.rounds.missing(),
         loss=versions[-1].loss if versions else None,
@@ -75,6 +80,6 @@ def status(core: Federation, federation: str) -> pb.StatusResponse:
         test_loss=scored.test_loss if scored else None,
         metrics=scored.metrics if scored else {},
         kept_rounds=[version.number for version in versions],
-        drifting=sorted(name for name, client in book.clients.items() if client.drifting)[:LISTED],
+        drifting=drifting(core)[:LISTED],
         last_failure=book.run.last_failure if book.run.failures else "",
     )

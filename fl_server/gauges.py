@@ -84,7 +84,7 @@ class Gauges(Collector):
         book, rules, cohort = core.book, core.config.round, core.rounds.cohort
         yield _gauge("rounds_planned", "The round after which the run ends.", book.last_round)
         yield _gauge("round_deadline_seconds", "The time that an attempt has.", rules.deadline_s)
-        yield _gauge("round_age_seconds", "How long the open round has been so.", core.rounds.age)
+        yield _gauge("round_age_seconds", "Since the last commit, start or pause.", core.age)
         yield _gauge("cohort_target", "Updates that a round wants.", rules.clients)
         yield _gauge("cohort_quorum", "The fewest updates that may close a round.", rules.fewest)
         yield _gauge("cohort_working", "Clients at work for the open round.", len(cohort.working()))
@@ -92,7 +92,7 @@ class Gauges(Collector):
         yield _by(
             "state", "clients", "Clients that have joined.", fleet_view.standings(core).items()
         )
-        drifting = sum(client.drifting for client in book.clients.values())
+        drifting = len(fleet_view.drifting(core))
         yield _gauge("clients_drifting", "Clients whose data has changed.", drifting)
         ends = (
             d.certificate_expiry
@@ -110,12 +110,14 @@ class Gauges(Collector):
     def _of_devices(self, core: Federation) -> Iterator[GaugeMetricFamily]:
         book, devices = core.book, self._view.devices
         at_work = (task for task in reversed(book.live.values()) if task.status in WORKABLE)
+        drifting = {*fleet_view.drifting(core)}
         ages = {task.client: book.now - book.issued_at[task.id] for task in at_work}
 
         def need(client: Client) -> tuple[bool, bool, float]:
             seconds = max(devices[client.name].training_seconds, ages.get(client.name, 0))
             online = core.fleet.standing(client) is not Standing.OFFLINE
-            return client.drifting, online and client.failures > 0, seconds if online else -1
+            failing = online and client.failures > 0
+            return client.name in drifting, failing, seconds if online else -1
 
         rows = {
             client.name: (
@@ -126,7 +128,7 @@ class Gauges(Collector):
                 *devices[client.name].vitals,
                 client.distance,
                 client.drift,
-                client.drifting,
+                client.name in drifting,
             )
             for client in heapq.nlargest(MOST_DEVICES, book.clients.values(), key=need)
         }

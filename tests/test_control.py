@@ -10,7 +10,9 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from fedkeel.errors import Refusal
 from fedkeel.tasks import Kind
 from fl_client.outbox import Outbox
-from fl_server.core.federation import Federation, Phase
+from fl_server import fleet_view
+from fl_server.core.effects import DiskLost
+from fl_server.core.federation import Caller, Federation, Phase
 from fl_server.core.records import Snapshot
 from tests.support import toy
 from tests.support.daemons import answer, complaint, contents, free_address, history, wait_until
@@ -42,7 +44,7 @@ def test_a_stop_ends_the_run_after_the_open_round_until_rounds_is_changed():
     with pytest.raises(Refusal, match="restart with more rounds"):
         order(story, "resume")
     book = story.core.book
-    for rounds, over in ((10, True), (11, False)):
+    for rounds, over in ((10, True), (11, False), (10, False)):
         snapshot = Snapshot(book.run, book.manifest, versions=book.versions.values())
         assert Federation(toy.config("bn", rounds=rounds), snapshot, 0).over is over
 
@@ -73,6 +75,43 @@ def test_a_rollback_commits_an_old_model_and_ends_work_on_the_new():
     story.poll("a")
     story.train("a", "b")
     assert story.applied == {"a": 0, "b": 0}
+
+
+def test_raising_keep_brings_back_no_version_whose_blobs_are_gone():
+    story = Story("a", "bn", every=1, clients=1, tests={"a": 10})
+    for correct in range(7):
+        story.train("a")
+        story.do("a", Kind.EVALUATION, correct)
+    snapshot = Snapshot(story.core.book.run, versions=story.versions.values())
+    again = Federation(toy.config("bn", evaluation={"keep": 100}), snapshot, 0)
+    assert sorted(again.book.versions) == [5, 6, 7]
+
+
+def test_a_run_that_waits_for_an_evaluation_grows_old_and_names_the_client():
+    story = Story("ae", "bn", 1, clients=1, samples={"e": 0}, tests={"e": 10})
+    story.train("a")
+    story.wait(9)
+    assert (story.core.age, [task.client for task in story.core.awaited]) == (9, ["e"])
+
+
+def test_a_device_that_is_blocked_or_gone_is_no_longer_drifting():
+    story = Story("abc", clients=3, lease_s=2)
+    for client in story.core.book.clients.values():
+        client.strikes = 2
+    order(story, "block", "a")
+    story.silent.add("b")
+    story.wait(3)
+    assert fleet_view.drifting(story.core) == ["c"]
+
+
+@pytest.mark.parametrize(("stored", "kept"), [([3, 5], 5), ([8, 9], 8), ([], 0)])
+def test_after_a_restore_a_client_keeps_the_state_that_fits_best(stored, kept):
+    story = Story("a", "bn", clients=1)
+    client = story.core.book.clients["a"]
+    client.restored, client.applied_task = True, 5
+    story.core.join(Caller("a", 1), story.core.book.manifest, 10, 0, stored)
+    story.settle()
+    assert (client.applied_task, bool(story.noted(DiskLost))) == (kept, not stored)
 
 
 @pytest.mark.parametrize(
@@ -136,6 +175,11 @@ def test_orders_reach_a_real_server_and_only_with_its_token(daemons):
     assert json.loads(answer("clients", state, "a", "--json"))["applied"] > 0
     assert "no client called 'zed'" in complaint("block", state, "zed")
     assert "is not an earlier round" in complaint("rollback", state, 10**6)
+    blob = state / "blobs" / history(state)[-2]["weights"]
+    blob.write_bytes((whole := blob.read_bytes())[:-1] + bytes([whole[-1] ^ 1]))
+    assert "is damaged or gone" in complaint("rollback", state, paused["round"] - 1)
+    assert "damaged" in complaint("backup", state, "--out", daemons.folder / "b.zip")
+    blob.write_bytes(whole)
 
     (stranger := daemons.folder / "stranger" / "server").mkdir(parents=True)
     stolen = json.loads((state / "admin.json").read_text()) | {"token": "guess"}

@@ -234,6 +234,7 @@ class Evaluation(Settings):
     every: int = Field(default=10, ge=0)
     keep: int = Field(default=3, ge=0, le=1000)
     patience: Count | None = None
+    average: float = Field(default=0, ge=0, lt=1)
 
 
 class Limits(Settings):

@@ -4,7 +4,7 @@ import os
 import tomllib
 import types
 import typing
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,33 +15,41 @@ from fedkeel.config import Config
 from fedkeel.errors import UserError, nearest
 
 MAX_FILE_BYTES = 1 << 20
-_PATHS = (("model", "weights"), ("simulation", "data"), ("simulation", "app"))
+_PATHS = ("model.weights", "simulation.data", "simulation.app")
+
+Table = typing.TypeVar("Table", bound=BaseModel)
 
 
 def load(path: Path, overrides: Sequence[str] = ()) -> Config:
     """Paths in the file start from its folder; paths in overrides, from the working folder."""
-    tree = _read(path)
+    tree = read(path)
+    if "sweep" in tree:
+        raise UserError(f"{path} has a table [sweep]; give it to `fedkeel sweep`")
     _anchor_paths(tree, path.parent)
     return with_overrides(tree, overrides, f"{path} with --set" if overrides else str(path))
 
 
 def with_overrides(tree: dict[str, Any], overrides: Sequence[str], source: str) -> Config:
     for override in overrides:
-        _override(tree, override)
+        put(tree, *parse(override))
     _anchor_paths(tree, Path())
     return validate(tree, source)
 
 
 def validate(tree: dict[str, Any], source: str) -> Config:
+    return validate_as(Config, tree, source)
+
+
+def validate_as(kind: type[Table], tree: dict[str, Any], source: str) -> Table:
     try:
-        return Config.model_validate(tree)
+        return kind.model_validate(tree)
     except ValidationError as error:
         # A misspelt key also makes the right one go missing: the misspelling is the news.
         first = min(error.errors(), key=lambda item: item["type"] != "extra_forbidden")
-        raise UserError(f"{source}: {_explain(first)}") from None
+        raise UserError(f"{source}: {_explain(first, dict(_leaves(kind)))}") from None
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)
@@ -59,28 +67,44 @@ def _read(path: Path) -> dict[str, Any]:
         ) from None
 
 
+def anchored(key: str, value: Any, folder: Path) -> Any:
+    """A path, as it is from `folder`; any other value as it is."""
+    if key not in _PATHS or not isinstance(value, str):
+        return value
+    if not value.strip() or "\0" in value:
+        raise UserError(f"{key} is {value!r}; give a path")
+    if key == "simulation.app" and ".py" not in value:  # It names a module.
+        return value
+    return str((folder / os.path.expanduser(value)).absolute())
+
+
 def _anchor_paths(tree: dict[str, Any], folder: Path) -> None:
-    for table, key in _PATHS:
-        values = tree.get(table)
-        if isinstance(values, dict) and isinstance(values.get(key), str):
-            if not values[key].strip() or "\0" in values[key]:
-                raise UserError(f"{table}.{key} is {values[key]!r}; give a path")
-            if key != "app" or ".py" in values[key]:  # Or it names a module.
-                values[key] = str((folder / os.path.expanduser(values[key])).absolute())
+    for path in _PATHS:
+        table, key = path.split(".")
+        if isinstance(values := tree.get(table), dict) and key in values:
+            values[key] = anchored(path, values[key], folder)
 
 
-def _override(tree: dict[str, Any], override: str) -> None:
+def check_key(key: str, source: str) -> None:
+    if key not in _KEYS and key.rpartition(".")[0] != "model.settings":
+        raise UserError(f"{source}: {_unknown(key, _KEYS)}")
+
+
+def parse(override: str) -> tuple[str, Any]:
     key, equals, text = (part.strip() for part in override.partition("="))
     if not equals:
         raise UserError(f"--set {override!r} has no value; write KEY=VALUE, as in rounds=50")
-    if key not in _KEYS and key.rpartition(".")[0] != "model.settings":
-        raise UserError(f"--set: {_unknown(key)}")
+    check_key(key, "--set")
+    return key, _parse(text, _KEYS.get(key))
+
+
+def put(tree: dict[str, Any], key: str, value: Any) -> None:
     *tables, leaf = key.split(".")
     for table in tables:
         tree = tree.setdefault(table, {})
         if not isinstance(tree, dict):
             raise UserError(f"{table} must be a table; put its keys under [{table}]")
-    tree[leaf] = _parse(text, _KEYS.get(key))
+    tree[leaf] = value
 
 
 def _parse(text: str, kind: Any) -> Any:
@@ -110,8 +134,9 @@ def _parse(text: str, kind: Any) -> Any:
 def _leaves(table: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, field in table.model_fields.items():
         kind = field.annotation
-        if isinstance(kind, type) and issubclass(kind, BaseModel):
-            yield from _leaves(kind, f"{prefix}{name}.")
+        inner = typing.get_args(kind)[0] if isinstance(kind, types.UnionType) else kind
+        if isinstance(inner, type) and issubclass(inner, BaseModel):
+            yield from _leaves(inner, f"{prefix}{name}.")
         else:
             yield prefix + name, kind
 
@@ -119,32 +144,34 @@ def _leaves(table: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, Any
 _KEYS = dict(_leaves(Config))
 
 
-def _unknown(key: str) -> str:
+def _unknown(key: str, keys: Collection[str]) -> str:
     table, _, leaf = key.rpartition(".")
-    known = [*_KEYS, *{name.rpartition(".")[0] for name in _KEYS}]
+    known = [*keys, *{name.rpartition(".")[0] for name in keys}]
     siblings = {name.rpartition(".")[2]: name for name in known if name.rpartition(".")[0] == table}
     # The right key in the wrong table is as common as a misspelling.
-    elsewhere = [name for name in _KEYS if name.rpartition(".")[2] == leaf.lower()]
+    elsewhere = [name for name in keys if name.rpartition(".")[2] == leaf.lower()]
     sibling = nearest(leaf, siblings)
     if sibling and (leaf.lower() in siblings or not elsewhere):
         guess: str | None = siblings[sibling]
     elif elsewhere:
         guess = elsewhere[0]
     else:
-        guess = None if siblings else nearest(key, _KEYS)
+        guess = None if siblings else nearest(key, keys)
     if guess and guess != key:
         return f"unknown key {key!r}; did you mean {guess!r}?"
     return f"unknown key {key!r}; the keys there are {', '.join(sorted(filter(None, siblings)))}"
 
 
-def _explain(error: ErrorDetails) -> str:
+def _explain(error: ErrorDetails, keys: Collection[str]) -> str:
     key = ".".join(str(part) for part in error["loc"])
     match error["type"]:
         case "extra_forbidden":
-            return _unknown(key)
+            return _unknown(key, keys)
+        case "missing" if not key.startswith("model"):
+            return f"{key} is missing; add it"
         case "missing":
             return 'the model is not named; add name = "simple-cnn" under [model]'
-        case "model_type":
+        case "model_type" | "dict_type":
             return f"{key} must be a table; put its keys under [{key}]"
         case "value_error":
             return f"{key}: {error['ctx']['error']}".removeprefix(": ")

@@ -61,6 +61,17 @@ class Site(Protocol):
         """The cohort's average of `values`, and its size. Waits until all have given theirs."""
 
 
+def _clip(gradients: list[Tensor], most: float) -> None:
+    """As PyTorch's `clip_grad_norm_`, whose bookkeeping takes a tenth of a tiny batch's step."""
+    import torch
+
+    if gradients:
+        length = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+        factor = (most / (length + 1e-6)).clamp_(max=1)
+        if not (factor.is_cpu and factor.item() == 1):  # Asking a GPU would wait for it.
+            torch._foreach_mul_(gradients, factor)
+
+
 @dataclass
 class LocalTraining:
     """The model starts at the weights received, in train mode."""
@@ -76,6 +87,7 @@ class LocalTraining:
     step: int = 0  # Steps begun.
     cleanup: ExitStack = field(default_factory=ExitStack)  # Unwound when the task ends.
     after_gradients: list[Callable[[], None]] = field(default_factory=list)  # Before clipping.
+    rates: dict[Tensor, float] = field(default_factory=dict)  # Scale gradients, after clipping.
     _losses: list[Tensor] = field(default_factory=list)
     _repeating: bool = False
     _watched: bool = False
@@ -99,8 +111,6 @@ class LocalTraining:
 
         `offsets` are added to the shared parameters' gradients after clipping.
         """
-        import torch
-
         clip = self.recipe.training.clip
         parameters = [p for p in self.model.parameters() if p.requires_grad]
         optimiser = self.site.optimiser(parameters, self.lr)
@@ -123,8 +133,11 @@ class LocalTraining:
                 for adjust in self.after_gradients:
                     adjust()
                 if clip:
-                    torch.nn.utils.clip_grad_norm_(parameters, clip)
+                    _clip([p.grad for p in parameters if p.grad is not None], clip)
                 self.add_to_gradients(offsets)
+                for parameter, rate in self.rates.items():
+                    if parameter.grad is not None:
+                        parameter.grad.mul_(rate)
                 optimiser.step()
 
     def loss(self, batch: Batch) -> Tensor:

@@ -52,7 +52,6 @@ CLIENT_OPTIONS = [
     *_KEEPALIVE,
     ("grpc.use_local_subchannel_pool", 1),  # Each channel is a connection of its own.
     ("grpc.initial_reconnect_backoff_ms", 200),
-    ("grpc.max_reconnect_backoff_ms", 3_000),
 ]
 
 

@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from fedkeel import command
+from fedkeel.errors import UserError
 from fl_lab.commands import AsJson, File, Folder
 
 app = typer.Typer()
@@ -58,6 +59,48 @@ def run(
         named = [f"simulation.app={own_app}"] if own_app else []
         last = run(load(file, [*(overrides or ()), *named]), out, device, metrics)
         print(f"Finished round {last.number}: {verdict(last)}. The run is in {out}.")
+
+
+@app.command()
+def sweep(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="The sweep's TOML file.")],
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="By default, runs/ and the file's name.")
+    ] = None,
+    overrides: command.Overrides = None,
+    cases: Annotated[
+        list[str] | None, typer.Option("--case", metavar="NAME", help="Only this case.")
+    ] = None,
+    workers: Annotated[
+        int | None, typer.Option(min=1, max=1024, help="Cells at a time; by default, what fits.")
+    ] = None,
+    ray: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Run the cells on this Ray cluster.")
+    ] = None,
+    device: command.Device = "auto",
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Run nothing, and write the tables as they stand.")
+    ] = False,
+) -> None:
+    """Run a grid of settings and seeds, and write its table. Run again to resume."""
+    with _resumable():
+        command.start_logs(command.LogFormat.TEXT)
+        from fl_lab.plan import cores
+        from fl_lab.sweep import pools, tables
+        from fl_lab.sweep.grid import read_sweep
+        from fl_lab.sweep.sweeper import Sweeper
+
+        if ray and workers:
+            raise UserError("Ray fits cells to the cluster by sweep.cpus; leave --workers out")
+        grid, out = read_sweep(file, overrides or (), cases or ()), out or Path("runs", file.stem)
+        fitting = workers or max(cores() // grid.options.cpus, 1)
+        pool = pools.on_ray(ray, grid.options) if ray else pools.on_this_machine(fitting)
+        lines = Sweeper(grid, out, device).run(None if dry_run else pool)
+        print(tables.markdown(lines, grid.options.late))
+        print(f"{tables.MARKDOWN}, {tables.CSV} and {tables.PLOTS} are in {out}.")
+        if failed := sum(len(line.failures) for line in lines):
+            cells = sum(len(line.outcomes) for line in lines)
+            raise UserError(f"{failed} of {cells} cells failed; run again to retry them")
 
 
 @app.command()

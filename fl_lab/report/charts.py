@@ -46,15 +46,19 @@ def _figure(title: str, parts: list[Element], along: str, keys: Mapping[str, str
 
 
 def lines(
-    title: str, series: Mapping[str, Points], form: str = "g", along: str = "round"
+    title: str,
+    series: Mapping[str, Points],
+    form: str = "g",
+    along: str = "round",
+    zoomed: bool = False,
 ) -> list[Element]:
     """One figure, or none if there is nothing to draw. A series keeps its colour when empty."""
     if not (everything := [point for points in series.values() for point in points]):
         return []
     xs, ys = zip(*everything, strict=True)
-    y, parts = _y_axis(ticks(min(*ys, 0), max(ys)), form)
-    marks = ticks(0, max(xs), whole=True)
-    x = _scale(0, marks[-1], _LEFT, _WIDTH - _RIGHT)
+    y, parts = _y_axis(ticks(min(ys) if zoomed else min(*ys, 0), max(ys)), form)
+    marks = ticks(min(xs) if zoomed else 0, max(xs), whole=True)
+    x = _scale(marks[0], marks[-1], _LEFT, _WIDTH - _RIGHT)
     parts += [_below(f"{mark:,.0f}", x(mark)) for mark in marks]
     keys = {
         name: colour(i, len(series)) for i, (name, points) in enumerate(series.items()) if points

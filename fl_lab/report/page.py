@@ -4,36 +4,20 @@ import itertools
 import math
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
-from xml.etree.ElementTree import Element, tostring
+from xml.etree.ElementTree import Element
 
 from fedkeel.config import Config
 from fedkeel.config_file import validate
-from fedkeel.disk import replace_file
 from fedkeel.errors import UserError
 from fl_lab import history
 from fl_lab.report.charts import Points, bars, lines
-from fl_lab.report.markup import tag
+from fl_lab.report.markup import table, tag, write_page
 from fl_server.core.records import Client, Version, best
 
 MOST_RUNS, _MOST_BARS, _MOST_LINES, _MOST_ROWS = 20, 200, 8, 15
-
-_STYLE = """
-body { font: 14px/1.45 system-ui, sans-serif; color: #222; margin: 24px auto; max-width: 1440px;
-  padding: 0 20px }
-h1 { font-size: 22px } h2 { font-size: 17px; margin: 28px 0 8px; border-bottom: 1px solid #ddd }
-table { border-collapse: collapse; margin: 8px 0 } th { color: #555; font-weight: 500 }
-td, th { padding: 3px 18px 3px 0; text-align: left; border-bottom: 1px solid #eee }
-section { display: grid; grid-template-columns: repeat(auto-fill, minmax(340px, 1fr));
-  gap: 8px 24px }
-figure { margin: 0 } figcaption { font-weight: 600 }
-svg { width: 100%; font-size: 12px; fill: #555 }
-.grid { stroke: #e6e6e6 } polyline { fill: none; stroke-width: 1.8; stroke-linejoin: round }
-.legend { margin: 0 0 8px 11% } .legend span { border-left: 12px solid; padding: 0 12px 0 5px;
-  font-size: 12px; display: inline-block; line-height: 1 }
-"""
 
 
 class Run(NamedTuple):
@@ -56,23 +40,13 @@ def write_report(folders: Sequence[Path], out: Path) -> None:
     runs = [_read(place, os.path.relpath(place, above)) for place in places]
     title = f"Fedkeel: {runs[0].name if len(runs) == 1 else f'{len(runs)} runs compared'}"
     body = [
-        tag("h1", title),
         _summary(runs),
         tag("h2", "Learning"),
         tag("section", _learning(runs)),
     ]
     for run in runs:
         body += _details(run, "" if len(runs) == 1 else f"{run.name}: ")
-    head = [
-        tag("meta", charset="utf-8"),
-        tag("title", title),
-        tag("style", " ".join(_STYLE.split())),
-    ]
-    head.append(Element("meta", {"name": "viewport", "content": "width=device-width"}))
-    page = tostring(
-        tag("html", [tag("head", head), tag("body", body)], lang="en"), "unicode", method="html"
-    )
-    replace_file(out, f"<!doctype html>\n{page}\n".encode())
+    write_page(title, body, out)
 
 
 def _read(folder: Path, name: str) -> Run:
@@ -83,12 +57,6 @@ def _read(folder: Path, name: str) -> Run:
     return run
 
 
-def _table(rows: Iterable[dict[str, object]]) -> Element:
-    first, *rest = rows
-    cells = (tag("tr", [tag("td", str(value)) for value in row.values()]) for row in (first, *rest))
-    return tag("table", [tag("tr", [tag("th", key) for key in first]), *cells])
-
-
 def _summary(runs: list[Run]) -> Element:
     def score(version: Version | None) -> str:
         if version is None or version.test_loss is None:
@@ -97,7 +65,7 @@ def _summary(runs: list[Run]) -> Element:
             f"{history.describe_score(version.test_loss, version.metrics)} (round {version.number})"
         )
 
-    return _table(
+    return table(
         {
             "Run": run.name,
             "Method": run.config.title,
@@ -221,7 +189,7 @@ def _health(run: Run) -> list[Element]:
 
 def _devices(run: Run) -> Element:
     worst = sorted(run.clients, key=lambda c: (not c.drifting, -c.drift, -c.distance))[:_MOST_ROWS]
-    return _table(
+    return table(
         {
             "Device": client.name,
             "Samples": client.samples,

@@ -32,10 +32,11 @@ class Book:
         self.run = snapshot.run
         self.manifest = snapshot.manifest
         self.clients = {client.name: client for client in snapshot.clients}
-        self.versions: dict[int, Version] = {}
-        for version in snapshot.versions:  # One at a time: a long run has many.
-            self.versions[version.number] = version
-            self.retire_versions()
+        self.versions = {v.number: v for v in snapshot.versions if not v.retired}
+        self.retire_versions()
+        if self.run.stop and self.run.stop.planned != self._planned:
+            self.run.stop = None
+            self.save(self.run)
         self.live: dict[int, Task] = {}  # Tasks whose status is not final, oldest first.
         self.tasks_of: dict[str, dict[int, Task]] = defaultdict(dict)
         for task in sorted(snapshot.tasks, key=lambda task: task.id):
@@ -43,7 +44,6 @@ class Book:
             if task.status in MOVES:
                 self.live[task.id] = task
         self.issued_at = dict.fromkeys(self.live, now)
-        self.effects.collect = True
 
     @property
     def current(self) -> Version:
@@ -139,7 +139,9 @@ class Book:
             *[version for version in versions[::-1] if version.test_loss is not None][: self._keep],
             *filter(None, [best(versions)]),
         ]
-        self.versions = {version.number: version for version in kept}
+        for number in self.versions.keys() - {version.number for version in kept}:
+            self.effects.versions[number] = old = self.versions.pop(number)
+            old.retired = True
         self.effects.collect = True
 
     def pinned(self) -> set[str]:

@@ -61,7 +61,7 @@ class Control:
     def block(self, name: str) -> str:
         book, client = self._book, self.client(name)
         self._check_free_to_change("block a client")
-        client.blocked = True
+        client.blocked, client.strikes = True, 0
         book.save(client)
         for task in [task for task in book.tasks_of[name].values() if task.status in MOVES]:
             self._fleet.withdraw(task)
@@ -77,13 +77,17 @@ class Control:
         self._book.save(client)
         return f"{name!r} can be drawn again."
 
-    def roll_back(self, number: int) -> str:
-        """History is never rewritten, so the old model becomes the next round's."""
+    def earlier(self, number: int) -> Version:
         book = self._book
         self._check_running()
         if (old := book.versions.get(number)) is None or old is book.current:
             kept = ", ".join(str(n) for n in sorted(book.versions)[:-1]) or "none yet"
             raise invalid(f"round {number} is not an earlier round that is kept; those are {kept}")
+        return old
+
+    def roll_back(self, number: int) -> str:
+        """History is never rewritten, so the old model becomes the next round's."""
+        book, old = self._book, self.earlier(number)
         self._check_free_to_change("roll back")
         for task in book.select(Lane.ROUND, *MOVES):
             self._fleet.withdraw(task)

@@ -58,6 +58,7 @@ class Federation:
         self.rounds = Rounds(config, self.book, self.fleet)
         self.reviews = Reviews(config, self.book, self.fleet)
         self.control = Control(config, self.book, self.fleet, self.rounds, self.reviews)
+        self._moved = self.book.run.version, now
 
     def at(self, now: float) -> None:
         self.book.now = max(self.book.now, now)
@@ -72,12 +73,26 @@ class Federation:
             self.rounds.advance()
         if self.over:
             self.book.effects.woken.update(self.fleet.online)
+        if self.over or self.book.run.paused or self._moved[0] != self.book.run.version:
+            self._moved = self.book.run.version, self.book.now
         effects, self.book.effects = self.book.effects, Effects()
         return effects
 
     @property
     def over(self) -> bool:
         return self.rounds.finished and not self.reviews.due()
+
+    @property
+    def age(self) -> float:
+        """Seconds since the last commit, start or pause, whatever the run is waiting for."""
+        return self.book.now - self._moved[1]
+
+    @property
+    def awaited(self) -> list[Task]:
+        """The tasks that hold the run back, oldest first."""
+        if self.rounds.finished or self.reviews.holds_rounds:
+            return self.book.select(Lane.REVIEW, *WORKABLE)
+        return self.rounds.cohort.working()
 
     @property
     def phase(self) -> Phase:
@@ -124,7 +139,10 @@ class Federation:
             raise _superseded(caller)
         elif client.restored:  # Its own state is newer than the backup, and it keeps that.
             client.restored, client.incarnation = False, caller.incarnation
-            client.applied_task = next(iter(stored_tasks), 0)
+            if client.applied_task not in stored_tasks:
+                if client.applied_task and not stored_tasks:
+                    book.effects.notes.append(DiskLost(client.name))
+                client.applied_task = next(iter(stored_tasks), 0)
         elif caller.incarnation != client.incarnation:
             client.superseded = [*client.superseded, client.incarnation][-REMEMBERED_INCARNATIONS:]
             client.incarnation = caller.incarnation

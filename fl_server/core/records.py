@@ -127,15 +127,16 @@ class Version:
     """A model version. Version r is what round r committed."""
 
     number: int
-    weights: str
-    sent: str  # What clients train from: the same, unless a method looks ahead.
+    weights: str  # What is served.
+    sent: str  # What clients train from: the same, unless those are averaged or this looks ahead.
     rule_state: str = ""
     objective_state: str = ""
     constants: str = ""  # What no round trains, apart so that it travels once.
-    exact: str = ""  # The weights before packing, if they are packed. Updates are added to these.
+    exact: str = ""  # What updates are added to, if `weights` are packed or averaged.
     serving: str | None = None  # Statistics to lay over the weights. "": none are needed.
     due: bool = False  # It waits for its evaluation.
     reviewed: bool = False
+    retired: bool = False  # Its blobs may be gone.
     updates: dict[str, int] = field(default_factory=dict)  # Staleness, by client.
     samples: int = 0
     loss: float | None = None

@@ -63,7 +63,7 @@ class Reviews:
     def _needs_pass(self, version: Version) -> bool:
         """True unless the version has its statistics, or the open round is measuring them."""
         open_round = self._book.run.version == version.number < self._book.last_round
-        open_round &= not self._in_step
+        open_round &= self._config.norm.measures and not self._in_step
         return version.serving is None and not (open_round and version.sent == version.weights)
 
     def advance(self) -> None:

@@ -42,11 +42,6 @@ class Rounds:
     def finished(self) -> bool:
         return self._book.run.version >= self._book.last_round
 
-    @property
-    def age(self) -> float:
-        """Seconds since the open round's first attempt began, or since a pause ended."""
-        return 0 if self._first_opened is None else self._book.now - self._first_opened
-
     def missing(self) -> int:
         """How many more clients must join before round 1."""
         clients = self._book.clients.values()
@@ -218,7 +213,7 @@ class Rounds:
             product.constants,
             product.exact,
         )
-        if not self._config.norm.measures:
+        if not self._needs_statistics(version):
             version.serving = ""
         if isinstance(job, Commit):
             self._apply(job, version)
@@ -231,6 +226,12 @@ class Rounds:
         else:
             book.move(job.upload, Status.APPLIED)
         self.begin_version(version)
+
+    def _needs_statistics(self, version: Version) -> bool:
+        norm, manifest = self._config.norm, self._book.manifest
+        averaged = self._config.evaluation.average and version.number > 1
+        measurable = averaged and manifest and manifest.layers
+        return norm.measures or bool(measurable and norm.measures_average(version.number))
 
     def begin_version(self, version: Version) -> None:
         book = self._book
@@ -253,7 +254,7 @@ class Rounds:
         version.samples = sum(task.samples for task in job.updates)
         version.loss = sum(task.loss * task.samples for task in job.updates) / version.samples
         version.attempts = book.run.attempt + 1
-        version.seconds = self.age
+        version.seconds = 0 if self._first_opened is None else book.now - self._first_opened
         book.effects.notes.append(Committed(version))
 
     def _note_health(self, health: Health, version: Version) -> None:

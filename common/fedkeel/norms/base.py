@@ -27,6 +27,10 @@ class Norm(ClientMethod):
         """Whether a round has a statistics phase."""
         return False
 
+    def measures_average(self, version: int) -> bool:
+        """Whether averaged weights need a pass to measure their statistics, at this version."""
+        return self.measures
+
     def exchanges(self, version: int) -> bool:
         """Whether the cohort that trains this version calls `Site.exchange`."""
         return False

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from fedkeel.batch import Batch
 from fedkeel.manifest import Channel, Entry, Manifest, Role
 from fedkeel.method import About
+from fedkeel.moments import Moments
 from fedkeel.norms.base import Norm
 from fedkeel.tensors import Array, Arrays
 from fedkeel.training import LocalTraining
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 RUNNING = Channel("running")
 STATISTICS = ("running_mean", "running_var")
+_SAMPLE = 64  # As HBN's default.
 
 
 class StockBatchNorm(Norm):
@@ -30,6 +32,15 @@ class StockBatchNorm(Norm):
         from fedkeel.nn._convert import batch_norms
 
         return self.layer_roles() if "" in batch_norms(layer) else {}
+
+    def measured_layers(self, model: nn.Module) -> dict[str, int]:
+        from fedkeel.nn._convert import batch_norms
+
+        shared = Role.STATISTIC in self.layer_roles().values()
+        return {name: layer.num_features for name, layer in batch_norms(model).items() if shared}
+
+    def layer_statistics(self, layer: str) -> list[str]:
+        return [f"{layer}.{leaf}" for leaf in STATISTICS]
 
     def adapt(self, model: nn.Module, beside: Arrays, batches: Iterable[Batch]) -> dict[str, Array]:
         from fedkeel.nn._calibrate import calibrate_stock
@@ -55,6 +66,25 @@ class Bn(StockBatchNorm):
     def averages(self, version: int) -> bool:
         """Whether the running statistics move while this version is trained."""
         return True
+
+    def measures_average(self, version: int) -> bool:
+        return self.averages(version - 1)  # Frozen statistics are part of what was trained.
+
+    def sample_size(self, samples: int) -> int:
+        return min(_SAMPLE, samples)
+
+    def measure(self, model: nn.Module, batches: Iterable[Batch]) -> dict[str, Moments]:
+        from fedkeel.nn._calibrate import measure
+        from fedkeel.nn._convert import batch_norms
+
+        return measure(model, batch_norms(model), batches)
+
+    def serve(self, model: Arrays, pooled: Mapping[str, Moments]) -> Arrays:
+        return {
+            f"{layer}.{leaf}": value
+            for layer, moments in pooled.items()
+            for leaf, value in zip(STATISTICS, (moments.mean, moments.variance), strict=True)
+        }
 
     def sends(self, manifest: Manifest, version: int) -> dict[str, Entry]:
         return RUNNING.like(manifest.of(Role.STATISTIC)) if self.averages(version) else {}

@@ -10,13 +10,13 @@ from pydantic import Field
 from fedkeel.manifest import Entry, Manifest
 from fedkeel.method import About
 from fedkeel.norms import tally
-from fedkeel.norms.bn import STATISTICS, StockBatchNorm
+from fedkeel.norms.bn import StockBatchNorm
 from fedkeel.tensors import Arrays
 from fedkeel.training import LocalTraining
 from fedkeel.updates import Updates
 
 if TYPE_CHECKING:
-    from torch import Tensor, nn
+    from torch import Tensor
 
 
 class Fbn(StockBatchNorm):
@@ -35,14 +35,6 @@ class Fbn(StockBatchNorm):
         description="hbn-repo: plain averages of batch moments, with the spread between clients "
         "taken about the new running mean.",
     )
-
-    def measured_layers(self, model: nn.Module) -> dict[str, int]:
-        from fedkeel.nn._convert import batch_norms
-
-        return {name: layer.num_features for name, layer in batch_norms(model).items()}
-
-    def layer_statistics(self, layer: str) -> list[str]:
-        return [f"{layer}.{leaf}" for leaf in STATISTICS]
 
     def sends(self, manifest: Manifest, version: int) -> dict[str, Entry]:
         return tally.entries(manifest)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Literal
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from torch.nn.modules.batchnorm import _BatchNorm
 
     from fedkeel.config import Recipe
+    from fedkeel.nn import HybridBatchNorm
 
 _ROLES = {
     "alpha": Role.PERSONAL,
@@ -58,6 +60,13 @@ class Hbn(Norm):
     share: Literal["learnable", "fixed", "batch", "global"] = Field(
         default="learnable", description="The batch's share: learnt, or fixed at 0.5, 1 or 0."
     )
+    first_share: float = Field(default=0.5, gt=0, lt=1, description="Where a learnt share starts.")
+    share_lr: float = Field(
+        default=1,
+        gt=0,
+        le=10**4,
+        description="A learnt share's rate, as a multiple of training.lr.",
+    )
     local: Literal["pass", "moving-average"] = Field(
         default="pass", description="Measure in a statistics phase, or during training."
     )
@@ -72,6 +81,9 @@ class Hbn(Norm):
     def measures(self) -> bool:
         return self.local == "pass"
 
+    def measures_average(self, version: int) -> bool:
+        return True
+
     def conflict(self, recipe: Recipe) -> str | None:
         if self.moments == "mixed" and not self.measures:
             return 'takes mixed moments only in a pass; use its setting local = "pass"'
@@ -84,6 +96,8 @@ class Hbn(Norm):
             new = hybrid(old)
             if self.share in _FIXED_ALPHA:
                 new.alpha.requires_grad_(False).fill_(_FIXED_ALPHA[self.share])
+            else:
+                new.alpha.detach().fill_(math.log(1 / self.first_share - 1))
             return new
 
         return swap_batch_norms(model, make)
@@ -145,19 +159,23 @@ class Hbn(Norm):
             served[f"{layer}.share"] = moments.share
         return served
 
+    def begin(self, task: LocalTraining) -> None:
+        from fedkeel.nn._calibrate import hybrid_layers
+
+        layers = hybrid_layers(task.model)
+        if self.share_lr != 1:
+            task.rates |= {layer.alpha: self.share_lr for layer in layers.values()}
+        if not self.measures:
+            self._follow(task, layers)
+
     # With local = "moving-average" there is no statistics phase.
 
     def sends(self, manifest: Manifest, version: int) -> dict[str, Entry]:
         return {} if self.measures else tally.entries(manifest)
 
-    def begin(self, task: LocalTraining) -> None:
+    def _follow(self, task: LocalTraining, layers: Mapping[str, HybridBatchNorm]) -> None:
         import torch
 
-        from fedkeel.nn._calibrate import hybrid_layers
-
-        if self.measures:
-            return
-        layers = hybrid_layers(task.model)
         averages: dict[str, Tensor] = {}
 
         def see(name: str, x: Tensor) -> None:

@@ -1,0 +1,1 @@
+"""`fedkeel sweep`: many local runs, and a table of them."""

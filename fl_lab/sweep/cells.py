@@ -1,0 +1,104 @@
+"""A cell is one run. It is known by its settings and data, so that none is ever run twice."""
+
+import hashlib
+import json
+from importlib.metadata import version
+from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from fedkeel.config import Config
+from fedkeel.config_file import validate
+from fedkeel.disk import reading_json, write_json
+from fedkeel.errors import UserError
+from fedkeel.tasks import ACCURACY
+from fl_lab.history import open_ledger
+from fl_lab.plan import make_plan
+from fl_server.resume import stored_settings
+
+FORMAT = 1
+RESULTS, RUNS = "results", "runs"
+TEST_LOSS = "test loss"
+
+
+class Cell(NamedTuple):
+    key: str
+    config: Config
+    data: str  # A digest.
+
+
+def key_of(settings: dict[str, Any], data: str) -> str:
+    """Through Config, so that a key added since a result was stored has its default."""
+    same = validate(settings, "a result").model_dump(exclude={"simulation": {"processes"}})
+    return hashlib.sha256(json.dumps([same, data], sort_keys=True).encode()).hexdigest()[:16]
+
+
+class Cells:
+    """Makes cells, and looks at each data folder once."""
+
+    def __init__(self) -> None:
+        self._digests: dict[str, str] = {}
+
+    def of(self, config: Config) -> Cell:
+        simulation, model = config.simulation, config.model
+        reading = model.classes, model.label, model.features, model.settings
+        source = repr((simulation.data, simulation.app, simulation.partition == "folders", reading))
+        if source not in self._digests:
+            self._digests[source] = make_plan(config).digest()
+        data = self._digests[source]
+        return Cell(key_of(stored_settings(config), data), config, data)
+
+
+class Result(NamedTuple):
+    settings: dict[str, Any]
+    seed: int
+    data: str
+    versions: dict[str, str]
+    measure: str  # Accuracy or, with none, the test loss.
+    curve: list[tuple[int, float]]  # Each evaluation, with its round.
+    weights: str  # The last round's digest.
+    seconds: float  # In rounds.
+
+    @property
+    def sign(self) -> int:
+        return 1 if self.measure == ACCURACY else -1
+
+    @property
+    def best(self) -> float:
+        return self.sign * max(self.sign * score for _, score in self.curve)
+
+    def late(self, count: int) -> float:
+        return fmean(score for _, score in self.curve[-count:])
+
+
+def result_of(config: Config, data: str, folder: Path) -> Result:
+    """From a finished run."""
+    with open_ledger(folder) as ledger:
+        rounds = ledger.versions()
+    accuracies = [(v.number, v.accuracy) for v in rounds if v.accuracy is not None]
+    curve = accuracies or [(v.number, v.test_loss) for v in rounds if v.test_loss is not None]
+    if not curve:
+        raise UserError("no round was evaluated; add test data, or set simulation.holdout")
+    return Result(
+        stored_settings(config),
+        config.seed,
+        data,
+        {name: version(name) for name in ("fedkeel", "torch")},
+        ACCURACY if accuracies else TEST_LOSS,
+        curve,
+        rounds[-1].weights,
+        round(sum(v.seconds for v in rounds), 1),
+    )
+
+
+def store(out: Path, key: str, result: Result) -> None:
+    write_json(out / RESULTS / f"{key}.json", FORMAT, result._asdict())
+
+
+def stored(out: Path) -> dict[str, Result]:
+    found = {}
+    for path in (out / RESULTS).glob("[0-9a-f]" * 16 + ".json"):
+        with reading_json(path, FORMAT, "is damaged; delete it, and run again") as content:
+            result = Result(**{name: content[name] for name in Result._fields})
+            found[key_of(result.settings, result.data)] = result
+    return found

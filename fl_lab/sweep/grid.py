@@ -1,0 +1,147 @@
+"""A sweep's file: a federation's file, with a table [sweep] that says what to vary."""
+
+import copy
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import Field
+
+from fedkeel import config_file
+from fedkeel.config import Config
+from fedkeel.errors import UserError, nearest
+from fedkeel.settings import Settings
+
+MAX_CELLS = 10_000
+SEED, RATE = "seed", "training.lr"
+
+Values = dict[str, Any]  # By dotted key.
+
+
+class Tuning(Settings):
+    rates: list[Annotated[float, Field(gt=0)]] = Field(min_length=1)
+    holdout: float = Field(default=0.1, gt=0, lt=1)
+    settings: dict[str, Any] = Field(default_factory=dict)
+
+
+class Options(Settings):
+    base: str | None = None
+    late: int = Field(default=5, ge=1)
+    cpus: int = Field(default=1, ge=1, le=256)
+    gpus: float = Field(default=0, ge=0, le=256)
+    grid: dict[str, Any] = Field(default_factory=dict)
+    cases: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    tune: Tuning | None = None
+
+
+class _File(Settings):
+    sweep: Options = Field(default_factory=Options)
+
+
+class Row(NamedTuple):
+    """One line of the table. Its cells differ in their seeds alone."""
+
+    labels: dict[str, str]
+    cells: list[Values]
+
+    @property
+    def name(self) -> str:
+        parts = (text if key == "case" else f"{key}={text}" for key, text in self.labels.items())
+        return " ".join(parts) or "all"
+
+    @property
+    def short_name(self) -> str:
+        return ", ".join(self.labels.values()) or "all"
+
+
+class Sweep(NamedTuple):
+    options: Options
+    rows: list[Row]
+
+    def probes(self, row: Row) -> dict[float, Values]:
+        """By rate: the row's first cell, scored on a part of its training data."""
+        if (tune := self.options.tune) is None:
+            return {}
+        cell = row.cells[0] | tune.settings | {"simulation.holdout": tune.holdout}
+        return {rate: cell | {RATE: rate} for rate in tune.rates}
+
+
+def config_of(values: Values) -> Config:
+    tree: dict[str, Any] = {}
+    for key, value in values.items():
+        config_file.put(tree, key, copy.deepcopy(value))
+    return config_file.validate(tree, "its settings")
+
+
+def read_sweep(path: Path, overrides: Sequence[str] = (), wanted: Sequence[str] = ()) -> Sweep:
+    """`overrides` win over the whole file. With `wanted`, only those cases are taken."""
+    tree = config_file.read(path)
+    options = config_file.validate_as(_File, {"sweep": tree.pop("sweep", {})}, str(path)).sweep
+    shared = _values(tree, path)
+    if options.base:
+        base = path.parent / options.base
+        shared = _values(config_file.read(base), base) | shared
+    given = {k: config_file.anchored(k, v, Path()) for k, v in map(config_file.parse, overrides)}
+    if options.tune:
+        tune = options.tune.model_copy(update={"settings": _values(options.tune.settings, path)})
+        options = options.model_copy(update={"tune": None if RATE in given else tune})
+    cases = _chosen({name: _values(case, path) for name, case in options.cases.items()}, wanted)
+    axes = {key: axis for key, axis in _axes(options.grid, path) if key not in given}
+    tried = len(options.tune.rates) if options.tune else 0
+    seeds = [{SEED: seed} for seed in axes.pop(SEED, ())] or [{}]
+    if len(cases) * math.prod(map(len, axes.values())) * (len(seeds) + tried) > MAX_CELLS:
+        raise UserError(f"{path} has over {MAX_CELLS:,} cells; shorten its lists, or split it")
+    rows = []
+    for (name, case), choice in itertools.product(cases.items(), itertools.product(*axes.values())):
+        if both := case.keys() & {*axes, *seeds[0]}:
+            raise UserError(f"{path}: both the grid and {name!r} set {min(both)}; remove one")
+        point = dict(zip(axes, choice, strict=True))
+        labels = ({"case": name} if options.cases else {}) | {k: _text(v) for k, v in point.items()}
+        values = (
+            shared | case | {k: config_file.anchored(k, v, path.parent) for k, v in point.items()}
+        )
+        if options.tune and (RATE in point or RATE in case):
+            raise UserError(f"{path}: [sweep.tune] picks {RATE}; remove it from the grid and cases")
+        if options.tune and (values | given).get("simulation.holdout"):
+            raise UserError(
+                f"{path}: with simulation.holdout, rates would be picked on the very samples that "
+                "are reported; remove it or [sweep.tune]"
+            )
+        rows.append(Row(labels, [values | seed | given for seed in seeds]))
+    return Sweep(options, rows)
+
+
+def _flat(tree: Mapping[str, Any], path: Path, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """TOML reads a dotted key as tables, unless it is in quotes. Both mean the same here."""
+    for key, value in tree.items():
+        if isinstance(value, dict):
+            yield from _flat(value, path, f"{prefix}{key}.")
+        else:
+            config_file.check_key(prefix + key, str(path))
+            yield prefix + key, value
+
+
+def _values(tree: Mapping[str, Any], path: Path) -> Values:
+    return {key: config_file.anchored(key, value, path.parent) for key, value in _flat(tree, path)}
+
+
+def _axes(grid: Mapping[str, Any], path: Path) -> Iterator[tuple[str, list[Any]]]:
+    for key, axis in _flat(grid, path):
+        if not (isinstance(axis, list) and axis):
+            raise UserError(f"{path}: sweep.grid's {key} must list its values, as in [1, 2]")
+        yield key, [*{repr(value): value for value in axis}.values()]
+
+
+def _chosen(cases: dict[str, Values], wanted: Sequence[str]) -> dict[str, Values]:
+    for name in wanted:
+        if name not in cases:
+            guess = nearest(name, cases)
+            cure = f"did you mean {guess!r}?" if guess else f"it has {', '.join(cases) or 'none'}"
+            raise UserError(f"the file has no case called {name!r}; {cure}")
+    return {name: cases[name] for name in wanted or cases} or {"": {}}
+
+
+def _text(value: Any) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)

@@ -1,0 +1,117 @@
+"""Where cells run: in processes of this machine, or on a Ray cluster."""
+
+import json
+import os
+import queue
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from fedkeel.config_file import validate
+from fedkeel.disk import make_folder
+from fedkeel.errors import UserError
+from fedkeel.transport import Address
+from fl_lab.plan import make_plan
+from fl_lab.processes import Child
+from fl_lab.run import Seat, run_plan
+from fl_lab.sweep.cells import RUNS, Cell, result_of
+from fl_lab.sweep.grid import Options
+
+Orders = dict[str, Any]
+Submit = Callable[[Orders], Future[str]]  # To JSON, with either a result or an error.
+
+_RESULT = "result: "
+_WATCH_S, _CONNECT_S = 0.2, 10
+_NODE_LOSSES = 5  # That one cell outlives.
+
+
+def orders_for(cell: Cell, out: Path, device: str, cpus: int) -> Orders:
+    settings = cell.config.model_dump(exclude_unset=True)
+    folder = str(out.absolute() / RUNS / cell.key)
+    return {"settings": settings, "data": cell.data, "folder": folder, "seat": (device, cpus, 0)}
+
+
+def work(orders: Orders) -> None:
+    """In the cell's own process, since an app's modules and a run's signal handlers are global."""
+    config, seat = validate(orders["settings"], "its settings"), Seat(*orders["seat"])
+    if (plan := make_plan(config)).digest() != orders["data"]:
+        raise UserError(
+            f"{config.simulation.data} on {socket.gethostname()} is not the data that the sweep "
+            "began with; make them the same"
+        )
+    run_plan(plan, folder := Path(orders["folder"]), seat)
+    print(_RESULT + json.dumps(result_of(config, orders["data"], folder)._asdict()))
+
+
+def _attend(orders: Orders, stop: threading.Event | None = None) -> str:
+    log = Path(orders["folder"]).with_suffix(".log")
+    try:
+        make_folder(log.parent)
+        with ExitStack() as stack:
+            child = Child("cell", log)
+            stack.callback(child.stop)
+            child.send(orders)
+            while child.check() and not (stop and stop.is_set()):
+                time.sleep(_WATCH_S)
+            for line in child.output().splitlines():
+                if line.startswith(_RESULT):
+                    return line.removeprefix(_RESULT)
+        raise UserError("it was stopped")
+    except (UserError, OSError) as error:
+        return json.dumps({"error": str(error)})
+
+
+@contextmanager
+def on_this_machine(workers: int) -> Iterator[Submit]:
+    stop, turns = threading.Event(), queue.SimpleQueue[int]()
+    for turn in range(workers):
+        turns.put(turn)
+
+    def attend(orders: Orders) -> str:
+        turn, (device, cpus, _) = turns.get(), orders["seat"]
+        try:
+            return _attend(orders | {"seat": (device, cpus, turn * cpus)}, stop)
+        finally:
+            turns.put(turn)
+
+    pool = ThreadPoolExecutor(workers)
+    try:
+        yield lambda orders: pool.submit(attend, orders)
+    finally:
+        stop.set()
+        pool.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def on_ray(address: str, options: Options) -> Iterator[Submit]:
+    """Each result comes back through Ray, so the nodes need share no disk."""
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    try:
+        import ray
+    except ImportError:
+        raise UserError("--ray needs Ray; install Fedkeel with the extra [ray]") from None
+    try:
+        if address != "auto":  # Ray itself would go on dialling for minutes.
+            head = Address.parse(address.removeprefix("ray://"), "--ray")
+            socket.create_connection((head.host, head.port), _CONNECT_S).close()
+        ray.init(address, log_to_driver=False, logging_level="error")
+    except OSError as error:
+        raise UserError(
+            f"no Ray cluster answers at {address} ({error.strerror or error}); "
+            "give the address that `ray start --head` printed"
+        ) from None
+    try:
+        cpus, gpus = options.cpus, options.gpus
+        offers = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        if not any(o.get("CPU", 0) >= cpus and o.get("GPU", 0) >= gpus for o in offers):
+            print(f"Waiting for a node with {cpus} CPUs and {gpus:g} GPUs.", file=sys.stderr)
+        task = ray.remote(num_cpus=cpus, num_gpus=gpus, max_retries=_NODE_LOSSES)(_attend)
+        yield lambda orders: task.remote(orders).future()
+    finally:
+        ray.shutdown()
