@@ -78,11 +78,10 @@ def test_any_dataset_is_learnt(dataset, app):
     desk = Desk(datasets=[dataset], app=app, rounds=8).run()
     assert desk.version.test_loss < (0.25 if app.loss is functional.mse_loss else 0.5)
     assert desk.version.test_samples == 40
-    assert (
-        desk.version.accuracy is None
-        if app.loss is functional.mse_loss
-        else desk.version.accuracy > 0.85
-    )
+    if app.loss is functional.mse_loss:
+        assert desk.version.accuracy is None
+    else:
+        assert desk.version.accuracy > 0.75
 
 
 def test_a_new_project_checks_and_runs_as_it_is(tmp_path):

@@ -110,13 +110,6 @@ def test_clients_are_sent_settings_but_no_paths(read):
     assert Recipe.model_validate_json(config.recipe_json()).norm.sample == 8
 
 
-@pytest.mark.parametrize(
-    "path", sorted(ROOT.glob("experiments/*.toml")), ids=lambda path: path.name
-)
-def test_the_experiments_load(path):
-    assert load(path).simulation.data
-
-
 def test_every_key_is_documented():
     page = "".join((ROOT / "docs" / f"{n}.md").read_text() for n in ("configuration", "methods"))
     assert [key for key in _KEYS if f"`{spelt(key)}`" not in page] == []

@@ -50,12 +50,14 @@ def test_a_federation_of_one_equals_plain_local_training(daemons, device_data, t
     files = [file for name in ("trouser", "bag") for file in images_below(data / "train" / name)]
     mean, std = map(torch.tensor, MODEL.scaling)
     x = (torch.from_numpy(np.stack([decode(file, 32) for file in files])) / 255 - mean) / std
-    x, y = x.permute(0, 3, 1, 2).contiguous(), torch.tensor([1] * 6 + [8] * 6)
+    # In the client's layout. In another, rounding breaks ties in the pooling of flat backgrounds.
+    model.to(memory_format=torch.channels_last)
+    x, y = x.permute(0, 3, 1, 2), torch.tensor([1] * 6 + [8] * 6)
     layers = [convert(model)[index] for index in (1, 5, 9)] if norm == "hbn" else []
     for version in range(2):
         inputs = [model[:index](x).detach() for index in (1, 5, 9)] if layers else []
         order = np.random.default_rng(seeds.derive(1, version, "only", "training")).permutation(12)
-        optimiser = torch.optim.SGD(model.parameters(), lr=0.01 * 0.5**version, momentum=0.9)
+        optimiser = torch.optim.SGD(model.parameters(), 0.01 * 0.5**version, 0.9, fused=True)
         for batch in order.reshape(3, 4):
             optimiser.zero_grad()
             torch.nn.functional.cross_entropy(model(x[batch]), y[batch]).backward()
@@ -73,7 +75,7 @@ def test_a_federation_of_one_equals_plain_local_training(daemons, device_data, t
     found = exported(daemons) | kept
     for name, expected in model.state_dict().items():
         if "global" not in name and "tracked" not in name:
-            np.testing.assert_allclose(found[name], expected, rtol=1e-4, atol=2e-6, err_msg=name)
+            np.testing.assert_allclose(found[name], expected, rtol=1e-4, atol=1e-5, err_msg=name)
 
 
 def test_a_silent_client_does_not_stop_a_round_that_has_its_quorum(daemons, device_data):

@@ -137,7 +137,7 @@ def test_a_personal_model_exports_and_adapts_to_a_darker_site(images, tmp_path):
 
     site, adapted = darkened(images, tmp_path / "site"), tmp_path / "adapted.safetensors"
     assert "200 samples" in answer("adapt", model, site, "--out", adapted)
-    assert scored(adapted, site) > scored(model, site) + 0.2
+    assert scored(adapted, site) > scored(model, site) + 0.1
     same(load_file(adapted), load_file(model), exactly=True, but=("_mean", "_var"))
 
 

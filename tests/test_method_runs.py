@@ -84,7 +84,7 @@ def test_every_method_is_listed_and_documented():
         assert record["summary"]
         assert record["source"] or record["name"] == "plain"
         assert all(setting["description"] for setting in record["settings"].values())
-        assert f"| `{record['name']}` |" in page
+        assert f"| `{record['name']}` {'≈ ' * bool(record['approximation'])}|" in page
     assert "method.fedprox.mu = 0.01" in answer("methods", "FedProx")
     assert "did you mean 'scaffold'?" in complaint("methods", "scafold")
 

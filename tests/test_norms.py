@@ -10,6 +10,7 @@ from fedkeel.manifest import Role
 from fedkeel.nn import HybridBatchNorm
 from tests.support.desk import Desk, module, same, samples, small_cnn
 
+ONE_RATE = {"lr": 0.01}
 ONE_STEP = {"batch_size": 8, "steps": 1, "clip": 0, "lr": 0.1}
 EQUAL = [samples(8, 0), samples(8, 1, shift=2), samples(8, 2, shift=-1)]
 X, Y = (torch.cat(parts) for parts in zip(*(data.tensors for data in EQUAL), strict=True))
@@ -80,12 +81,12 @@ def test_fedbn_sends_no_batch_norm_tensor_and_without_any_is_fedavg():
     def bare(setup):
         return small_cnn(norm=nn.Identity)
 
-    digests = {Desk({"norm": n}, model=bare).run().version.weights for n in ("fedbn", "bn", "hbn")}
-    assert len(digests) == 1
+    desks = (Desk({"norm": n}, model=bare, training=ONE_RATE) for n in ("fedbn", "bn", "hbn"))
+    assert len({desk.run().version.weights for desk in desks}) == 1
 
 
 def test_silobn_learns_the_weights_of_bn_and_keeps_its_statistics():
-    silo, bn = (Desk({"norm": norm}).run() for norm in ("silobn", "bn"))
+    silo, bn = (Desk({"norm": norm}, training=ONE_RATE).run() for norm in ("silobn", "bn"))
     same(bn.model, silo.model, exactly=True)
     assert sorted(silo.personal["c0"]) == [
         f"{n}.running_{m}" for n in (1, 4) for m in ("mean", "var")
@@ -115,7 +116,9 @@ def test_only_fedtans_first_step_is_shared_and_fedtan2_then_freezes():
     assert desk.exchanges == 2 * 6
     assert (desk.run().model["4.running_var"] == before["4.running_var"]).all()
     assert desk.exchanges == 2 * 6
-    alone = [Desk({"norm": n}, [samples(16, 0)]).run().model for n in ("fedtan", "bn")]
+    alone = [
+        Desk({"norm": n}, [samples(16, 0)], training=ONE_RATE).run().model for n in ("fedtan", "bn")
+    ]
     same(*alone)
 
 

@@ -61,14 +61,14 @@ class Site(Protocol):
         """The cohort's average of `values`, and its size. Waits until all have given theirs."""
 
 
-def _clip(gradients: list[Tensor], most: float) -> None:
+def _clip(gradients: list[Tensor], most: float, recorded: bool) -> None:
     """As PyTorch's `clip_grad_norm_`, whose bookkeeping takes a tenth of a tiny batch's step."""
     import torch
 
     if gradients:
         length = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
         factor = (most / (length + 1e-6)).clamp_(max=1)
-        if not (factor.is_cpu and factor.item() == 1):  # Asking a GPU would wait for it.
+        if recorded or not factor.is_cpu or factor.item() != 1:  # A GPU is never waited for.
             torch._foreach_mul_(gradients, factor)
 
 
@@ -133,7 +133,7 @@ class LocalTraining:
                 for adjust in self.after_gradients:
                     adjust()
                 if clip:
-                    _clip([p.grad for p in parameters if p.grad is not None], clip)
+                    _clip([p.grad for p in parameters if p.grad is not None], clip, bool(recording))
                 self.add_to_gradients(offsets)
                 for parameter, rate in self.rates.items():
                     if parameter.grad is not None:

@@ -1,6 +1,7 @@
 """Where cells run: in processes of this machine, or on a Ray cluster."""
 
 import json
+import logging
 import os
 import queue
 import socket
@@ -100,7 +101,7 @@ def on_ray(address: str, options: Options) -> Iterator[Submit]:
         if address != "auto":  # Ray itself would go on dialling for minutes.
             head = Address.parse(address.removeprefix("ray://"), "--ray")
             socket.create_connection((head.host, head.port), _CONNECT_S).close()
-        ray.init(address, log_to_driver=False, logging_level="error")
+        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
     except OSError as error:
         raise UserError(
             f"no Ray cluster answers at {address} ({error.strerror or error}); "
