@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import subprocess
 import tempfile
 from contextlib import suppress
@@ -25,6 +26,7 @@ def inside():
         subprocess.run(["ip", "-n", space, "link", "set", "lo", "up"], check=True)
         with tempfile.TemporaryDirectory() as folder:  # Short, since it will hold sockets.
             settings = "RAY_USAGE_STATS_ENABLED=0", f"RAY_TMPDIR={folder}"
+            settings += "RAY_AUTH_MODE=token", f"RAY_AUTH_TOKEN={secrets.token_hex(16)}"
             yield "ip", "netns", "exec", space, "env", *settings
             for pid in subprocess.check_output(["ip", "netns", "pids", space]).split():
                 with suppress(ProcessLookupError):
@@ -53,7 +55,7 @@ def test_losing_a_node_loses_no_cell(daemons, inside, images, tmp_path):
         sweep={"grid": {"seed": [1, 2, 3, 4, 5]}},
     )
     command = *inside, BIN / "fedkeel", "sweep", file, "--out", (out := tmp_path / "ray")
-    assert "no Ray cluster answers" in daemons.start(*command, "--ray", HEAD).error()
+    assert "cannot join a Ray cluster" in daemons.start(*command, "--ray", HEAD).error()
     start_node(daemons, inside, "--head", "--port=6379", "--include-dashboard=false")
     other = start_node(daemons, inside, f"--address={HEAD}")
     sweep = daemons.start(*command, "--ray", HEAD)

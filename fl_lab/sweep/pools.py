@@ -104,8 +104,8 @@ def on_ray(address: str, options: Options) -> Iterator[Submit]:
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
     except OSError as error:
         raise UserError(
-            f"no Ray cluster answers at {address} ({error.strerror or error}); "
-            "give the address that `ray start --head` printed"
+            f"cannot join a Ray cluster at {address} ({error.strerror or error}); "
+            "give the address that `ray start --head` printed, and its token"
         ) from None
     try:
         cpus, gpus = options.cpus, options.gpus

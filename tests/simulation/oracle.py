@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from fedkeel.tasks import Kind
-from fl_server.core.effects import Commit, Start
+from fl_server.core.effects import Commit, Serve, Start
 from fl_server.core.federation import inputs
 from fl_server.core.records import MOVES, Status
 
@@ -98,8 +98,11 @@ class Oracle:
             return
         moments = [task for task in inputs(job) if task.kind is Kind.STATISTICS]
         under = {self.deeds[int(task.fingerprint)].bundles for task in moments}
-        if under - {(job.base.weights,)} or len({task.client for task in moments}) < len(moments):
-            raise Broken(4, f"moments under {under} are pooled for {job.base.weights}")
+        used_for = set() if isinstance(job, Serve) else {(job.base.sent,)}
+        if isinstance(job, Serve) or (isinstance(job, Commit) and job.serve):
+            used_for.add((job.base.weights,))
+        if len(under | used_for) > 1 or len({task.client for task in moments}) < len(moments):
+            raise Broken(4, f"moments under {under} are pooled for {used_for}")
 
     def check_model(self, arrays):
         for name, values in arrays.items():

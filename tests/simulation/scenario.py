@@ -78,6 +78,6 @@ def make_scenario(seed):
         sleep=sometimes(0.1),
     )
     norm = draw.choice(["hbn", "hbn", "hbn", "bn", "bn" if mode == "async" else "fedtan"])
-    evaluation = {"every": draw.choice([0, 1, 2])}
+    evaluation = {"every": draw.choice([0, 1, 2]), "average": draw.choice([0, 0, 0, 0.5])}
     config = toy.config(norm, rounds=draw.randint(2, 4), round=rules, evaluation=evaluation)
     return Scenario(config, characters, faults, faults_end=draw.uniform(30, 300))
