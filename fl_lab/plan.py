@@ -2,12 +2,15 @@
 
 import hashlib
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from blake3 import blake3
 
+from fedkeel.app import App
 from fedkeel.config import Config
 from fedkeel.config_file import validate
 from fedkeel.errors import UserError
@@ -16,6 +19,7 @@ from fedkeel.tensors import Array
 from fl_client import apps
 from fl_client.data import folders
 from fl_client.data.base import Data, Splits
+from fl_client.data.images import Images
 from fl_lab import partitions
 from fl_lab.shares import Share
 from fl_lab.survey import survey
@@ -33,7 +37,7 @@ class Plan:
     config: Config  # With the classes, roster and cohort filled in from the data.
     shares: list[Share]
     wholes: dict[Path, Splits]
-    app_digest: str
+    app: App
 
     @property
     def has_tests(self) -> bool:
@@ -50,9 +54,22 @@ class Plan:
         return hasher.hexdigest()
 
     def digest(self) -> str:
-        """The same of the whole data, however it is dealt out; and the app's source."""
-        marks = [[split.fingerprint() for split in whole] for whole in self.wholes.values()]
-        return hashlib.sha256(ascii((marks, self.app_digest)).encode()).hexdigest()
+        """Of every byte of the data, however it is dealt out; and of the app's source."""
+        hasher = blake3(apps.source_digest(self.app).encode())
+        for place, whole in self.wholes.items():
+            hasher.update(ascii([split.fingerprint() for split in whole]).encode())
+            for path in self._files(place, whole):
+                with open(path, "rb", buffering=0) as file:
+                    while piece := file.read(1 << 16):
+                        hasher.update(piece)
+        return hasher.hexdigest()
+
+    def _files(self, place: Path, whole: Splits) -> Iterable[str]:
+        """Those that a fingerprint does not read. An app may read any."""
+        if self.app.data:
+            return sorted(folders.files_below(place)) if place.is_dir() else [str(place)]
+        items = (item for split in whole if isinstance(split, Images) for item in split.items)
+        return (item for item in items if isinstance(item, str))
 
     def hosts(self, cpus: int) -> list[list[Share]]:
         """The clients of each process, with about as much data in each."""
@@ -96,7 +113,7 @@ def make_plan(config: Config) -> Plan:
             )
     tree = config.model_dump(exclude_unset=True)
     tree["round"] = tree.get("round", {}) | _fit_round(config, shares)
-    return Plan(validate(tree, f"with the data in {root}"), shares, wholes, apps.source_digest(app))
+    return Plan(validate(tree, f"with the data in {root}"), shares, wholes, app)
 
 
 def labels_of(data: Data) -> Array:

@@ -13,6 +13,7 @@ import tomli_w
 from fedkeel.config import Config
 from fedkeel.disk import claim, reading_json, replace_file, write_json
 from fedkeel.errors import UserError
+from fl_client.apps import source_digest
 from fl_client.outbox import Outbox
 from fl_lab.history import CLIENTS, SERVER
 from fl_lab.plan import Plan, cores, make_plan
@@ -50,7 +51,7 @@ def run_plan(plan: Plan, out: Path, seat: Seat, metrics: str | None = None) -> V
 
         choose_device(seat.device)
     with claim(out):
-        mark = {"data": plan.fingerprint(), "app": plan.app_digest}
+        mark = {"data": plan.fingerprint(), "app": source_digest(plan.app)}
         fresh = _check_out(out, plan, mark)
         if not _finished(out, plan):
             write_json(out / _MARK, FORMAT, mark)

@@ -97,7 +97,8 @@ def test_a_cell_is_known_by_what_decides_its_result(write, tmp_path, images):
     moved = {"simulation.data": str(copy)}
     assert key() == key(**moved, **{"training.lr": 0.01, "simulation.processes": 2})
     assert key() != key(seed=2)
-    next(copy.glob("train/*/*.png")).unlink()
+    picture = next(copy.glob("train/*/*.png"))
+    picture.write_bytes(picture.read_bytes()[::-1])
     assert key() != key(**moved)
 
 
@@ -147,9 +148,14 @@ def test_a_rate_is_picked_on_held_out_training_data(write, tmp_path):
     runs = {f"runs/{folder.name}": history(folder)[-1] for folder in out.glob("runs/*/")}
     assert runs.pop(row["runs"])["test_samples"] == 200
     assert [(last["round"], last["test_samples"]) for last in runs.values()] == [(4, 50)] * 2
+    paths = out.glob("results/*")
+    (poor,) = (p for p in paths if json.loads(p.read_text())["settings"]["training"]["lr"] < 0.01)
     before = contents(out / "runs")
     assert "on validation data" in answer(*command)
     assert contents(out / "runs") == before
+    poor.unlink()  # As if it had failed.
+    answer(*command, "--dry-run")
+    assert rows(out) == [row]
 
 
 def test_names_stay_text_in_every_table(tmp_path):

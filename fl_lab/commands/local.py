@@ -93,6 +93,10 @@ def sweep(
         if ray and workers:
             raise UserError("Ray fits cells to the cluster by sweep.cpus; leave --workers out")
         grid, out = read_sweep(file, overrides or (), cases or ()), out or Path("runs", file.stem)
+        if device != "auto" and not ray:
+            from fl_client.devices import choose_device
+
+            choose_device(device)
         fitting = workers or max(cores() // grid.options.cpus, 1)
         pool = pools.on_ray(ray, grid.options) if ray else pools.on_this_machine(fitting)
         lines = Sweeper(grid, out, device).run(None if dry_run else pool)

@@ -2,6 +2,7 @@
 
 import json
 import signal
+import sys
 from collections.abc import Iterable
 from concurrent.futures import FIRST_COMPLETED, wait
 from contextlib import AbstractContextManager
@@ -15,7 +16,7 @@ from fl_lab.sweep.cells import RUNS, Cell, Result
 from fl_lab.sweep.grid import RATE, Row, Sweep, Values, config_of
 from fl_lab.sweep.pools import Submit, orders_for
 from fl_lab.sweep.progress import showing
-from fl_lab.sweep.tables import Line, Outcome, score_text, write_tables
+from fl_lab.sweep.tables import Line, Outcome, failures, score_text, write_tables
 
 _TICK_S = 2
 
@@ -40,6 +41,8 @@ class Sweeper:
         with claim(self.out):
             self._outcomes.update(cells.stored(self.out))
             if pool:
+                for refusal in failures(self._write()):
+                    print(f"warning: {refusal}", file=sys.stderr)
                 with pool as submit:
                     later = sum(cell.config.rounds for cell in made if isinstance(cell, Cell))
                     probes = (
@@ -69,14 +72,16 @@ class Sweeper:
         return {rate: self._outcome(values) for rate, values in self.sweep.probes(row).items()}
 
     def _finals(self, row: Row) -> list[Values]:
-        """None until every probe has ended, and one has finished."""
+        """Empty until the probes have picked a rate."""
         if not (probed := self._probed(row)):
             return row.cells
         late = self.sweep.options.late
         merits = {r: o.sign * o.late(late) for r, o in probed.items() if isinstance(o, Result)}
-        if not merits or None in probed.values():
+        if not merits:
             return []
-        return [values | {RATE: max(merits, key=merits.__getitem__)} for values in row.cells]
+        finals = [values | {RATE: max(merits, key=merits.__getitem__)} for values in row.cells]
+        # Failures are not stored, but a finished cell shows that the other probes had ended.
+        return finals if all(probed.values()) or any(map(self._outcome, finals)) else []
 
     def _stage(
         self, label: str, named: Iterable[tuple[str, Values]], submit: Submit, later: int
