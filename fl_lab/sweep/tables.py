@@ -58,9 +58,10 @@ def write_tables(lines: Sequence[Line], late: int, out: Path) -> None:
 def _caption(lines: Sequence[Line], late: int) -> str:
     measures = {result.measure for line in lines for result in line.results} or {ACCURACY}
     named = " or ".join("accuracy in percent" if m == ACCURACY else m for m in sorted(measures))
+    last = f"{late} evaluations" if late > 1 else "evaluation alone"
     return (
         f"{named.capitalize()}: the mean over seeds ± their standard deviation. "
-        f"The late mean is of the last {late} evaluations."
+        f"The late mean is of the last {last}."
     )
 
 
@@ -152,8 +153,13 @@ def _plots(lines: Sequence[Line], late: int, out: Path) -> None:
         form = ".0%" if measure == ACCURACY else "g"
         curves = {line.row.short_name: _mean_curve(line.results) for line in group}
         halves = {name: points[len(points) // 2 :] for name, points in curves.items()}
-        figures = charts.lines(f"{measure.capitalize()}, over seeds", curves, form)
-        figures += charts.lines("Its second half", halves, form.replace("0", "1"), zoomed=True)
+        title = f"{measure.capitalize()}, over seeds"
+        if any(len(points) > 1 for points in curves.values()):
+            figures = charts.lines(title, curves, form)
+            figures += charts.lines("Its second half", halves, form.replace("0", "1"), zoomed=True)
+        else:  # Each row is a stack of its own, so that the legend names it in full.
+            ends = {n: [p[0][1] * (n == other) for other in curves] for n, p in curves.items()}
+            figures = charts.bars(title, [""] * len(curves), ends, "", form)
         body.append(tag("section", figures, class_="wide"))
     if lines[0].probes:
         body += [tag("h2", "Each rate, on validation data"), table(_tuning(lines, late))]
