@@ -7,12 +7,14 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import ModuleType
 
 import fedkeel
 from fedkeel.app import App
 from fedkeel.errors import UserError, nearest
 
 _OURS = (str(Path(fedkeel.__file__).parent), str(Path(__file__).parent), "<frozen importlib")
+_PLACES: dict[str, str] = {}  # Where each app's module was last imported from.
 
 
 def own_traceback(error: BaseException) -> str:
@@ -42,8 +44,12 @@ def running(what: str) -> Iterator[None]:
         raise failure from None
 
 
-def source_digest(app: App) -> str:
-    """Of the files that define an app's functions, to tell when they have been edited."""
+def source_digest(reference: str | None) -> str:
+    """Of an app's name and file, and the files of its functions, to tell one from another."""
+    if reference is None:
+        return ""
+    module, name = _find(reference)
+    app = getattr(module, name)
     parts = (
         app.model,
         app.data,
@@ -53,15 +59,19 @@ def source_digest(app: App) -> str:
         *(app.metrics or {}).values(),
     )
     files = {Path(code.co_filename) for part in parts if (code := getattr(part, "__code__", None))}
-    return hashlib.sha256(
-        b"".join(f.read_bytes() for f in sorted(files) if f.is_file())
-    ).hexdigest()
+    texts = (f.read_bytes() for f in files | {Path(module.__file__ or "")} if f.is_file())
+    return hashlib.sha256(b"".join([name.encode(), *sorted(texts)])).hexdigest()
 
 
 def load_app(reference: str | None) -> App:
     """`module:object` from the working folder or the environment, or `path/file.py:object`."""
     if reference is None:
         return App()
+    app: App = getattr(*_find(reference))
+    return app
+
+
+def _find(reference: str) -> tuple[ModuleType, str]:
     source, _, name = reference.strip().rpartition(":")
     if not (source and name.isidentifier()):
         source, name = reference.strip(), "app"
@@ -71,7 +81,9 @@ def load_app(reference: str | None) -> App:
     folder, module_name = (path.parent, path.stem) if source.endswith(".py") else (Path(), source)
     if not all(part.isidentifier() for part in module_name.replace("-", "_").split(".")):
         raise UserError(f"{reference!r} does not name an app; write module:object, as in app:app")
-    sys.path.insert(0, str(folder.absolute()))
+    sys.path.insert(0, place := str(folder.absolute()))
+    if _PLACES.get(module_name, place) != place:  # A sweep may have a/app.py and b/app.py.
+        sys.modules.pop(module_name, None)
     with running(f"importing {source}"):
         try:
             module = importlib.import_module(module_name)
@@ -87,4 +99,5 @@ def load_app(reference: str | None) -> App:
         guess = nearest(name, (key for key, v in vars(module).items() if isinstance(v, App)))
         cure = f"did you mean {guess!r}?" if guess else f"add {name} = fedkeel.App(...) to it"
         raise UserError(f"{module.__file__} has no fedkeel.App called {name!r}; {cure}")
-    return app
+    _PLACES[module_name] = place
+    return module, name

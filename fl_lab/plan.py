@@ -55,7 +55,7 @@ class Plan:
 
     def digest(self) -> str:
         """Of every byte of the data, however it is dealt out; and of the app's source."""
-        hasher = blake3(apps.source_digest(self.app).encode())
+        hasher = blake3(apps.source_digest(self.config.simulation.app).encode())
         for place, whole in self.wholes.items():
             hasher.update(ascii([split.fingerprint() for split in whole]).encode())
             for path in self._files(place, whole):

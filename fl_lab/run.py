@@ -51,7 +51,7 @@ def run_plan(plan: Plan, out: Path, seat: Seat, metrics: str | None = None) -> V
 
         choose_device(seat.device)
     with claim(out):
-        mark = {"data": plan.fingerprint(), "app": source_digest(plan.app)}
+        mark = {"data": plan.fingerprint(), "app": source_digest(plan.config.simulation.app)}
         fresh = _check_out(out, plan, mark)
         if not _finished(out, plan):
             write_json(out / _MARK, FORMAT, mark)

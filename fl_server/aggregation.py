@@ -90,6 +90,8 @@ class Aggregation:
         self, model: dict[str, Array], base: Version | None, rule_state: Arrays, state: Arrays
     ) -> Product:
         constants = base.constants if base else ""
+        # A new constant, such as a head fitted to these weights, does not suit their average.
+        averaged = base and self._config.evaluation.average and self._fixed.isdisjoint(model)
         if fixed := {name: model.pop(name) for name in self._fixed & model.keys()}:
             constants = self._write({**(self._read(constants) if constants else {}), **fixed})
         trained = self._trained(model)
@@ -99,7 +101,7 @@ class Aggregation:
         weights = to_train = self._write(self._packed(model)) if down else exact
         if sent is not trained:
             to_train = self._write(self._packed(model | self._typed(sent)))
-        if base and self._config.evaluation.average:
+        if base and averaged:
             weights = self._write(self._averaged(base, model))
         return Product(
             weights=weights,

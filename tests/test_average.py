@@ -56,6 +56,14 @@ def test_frozen_statistics_are_not_measured_again():
     np.testing.assert_array_equal(desk.run().model["1.running_var"], frozen)
 
 
+def test_a_fitted_head_is_served_with_the_weights_that_it_was_fitted_to():
+    plain, averaged = (
+        Desk({"objective": "spherefed"}, rounds=ROUNDS, evaluation={"average": kept}).run()
+        for kept in (0, 0.6)
+    )
+    same(averaged.model, plain.model, exactly=True)
+
+
 def test_the_share_starts_where_it_is_set_and_has_its_own_rate():
     def moved(rate):
         method = {"hbn": {"first_share": 0.2, "share_lr": rate}}

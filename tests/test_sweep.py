@@ -4,6 +4,7 @@ import csv
 import json
 import shutil
 import statistics
+import sys
 
 import pytest
 
@@ -102,6 +103,32 @@ def test_a_cell_is_known_by_what_decides_its_result(write, tmp_path, images):
     assert key() != key(**moved)
 
 
+def test_other_apps_and_other_scalings_are_other_cells(write, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    for folder in "ab":
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "twin.py").write_text(
+            f"import fedkeel\nx = y = fedkeel.App()  # {folder}"
+        )
+    (tmp_path / "t.csv").write_text("f,class\n" + "5,a\n9,b\n" * 4)
+    file = write("""
+        [sweep.cases]
+        ax.simulation.app = "a/twin.py:x"
+        ay.simulation.app = "a/twin.py:y"
+        bx.simulation.app = "b/twin.py:x"
+        scaled = {}
+        raw.model = { mean = [0], std = [1] }
+    """)
+    table = (
+        "model.name=mlp",
+        "model.label=class",
+        "model.features=f",
+        f"simulation.data={tmp_path}/t.csv",
+    )
+    found = read_sweep(file, table).rows
+    assert len({Cells().of(config_of(row.cells[0])).key for row in found}) == 5
+
+
 def test_a_killed_sweep_resumes_repeats_nothing_and_goes_past_failures(write, daemons, tmp_path):
     file = write("""
         grid.seed = [1, 2]
@@ -170,7 +197,9 @@ def test_names_stay_text_in_every_table(tmp_path):
 
 
 def test_mistakes_in_the_command_are_named(write, tmp_path):
-    file = write("cases.good = {}")
+    file = write("cases.good = {}\ncases.long.rounds = 9")
+    with pytest.raises(UserError, match="'good' and 'long' are the same"):
+        read_sweep(file, ["rounds=3"])
     with pytest.raises(UserError, match="did you mean 'good'"):
         read_sweep(file, wanted=["god"])
     assert "give it to `fedkeel sweep`" in complaint("run", file, "--out", tmp_path / "out")

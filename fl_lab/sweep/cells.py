@@ -27,6 +27,13 @@ class Cell(NamedTuple):
     data: str  # A digest.
 
 
+def settings_of(config: Config) -> dict[str, Any]:
+    settings = stored_settings(config)
+    if config.model.label:  # Left out, a table's scaling comes from its data.
+        settings["model"] |= {"mean": config.model.mean, "std": config.model.std}
+    return settings
+
+
 def key_of(settings: dict[str, Any], data: str) -> str:
     """Through Config, so that a key added since a result was stored has its default."""
     same = validate(settings, "a result").model_dump(exclude={"simulation": {"processes"}})
@@ -46,7 +53,7 @@ class Cells:
         if source not in self._digests:
             self._digests[source] = make_plan(config).digest()
         data = self._digests[source]
-        return Cell(key_of(stored_settings(config), data), config, data)
+        return Cell(key_of(settings_of(config), data), config, data)
 
 
 class Result(NamedTuple):
@@ -68,7 +75,8 @@ class Result(NamedTuple):
         return self.sign * max(self.sign * score for _, score in self.curve)
 
     def late(self, count: int) -> float:
-        return fmean(score for _, score in self.curve[-count:])
+        """Never of a run's first half."""
+        return fmean(score for _, score in self.curve[len(self.curve) // 2 :][-count:])
 
 
 def result_of(config: Config, data: str, folder: Path) -> Result:
@@ -80,7 +88,7 @@ def result_of(config: Config, data: str, folder: Path) -> Result:
     if not curve:
         raise UserError("no round was evaluated; add test data, or set simulation.holdout")
     return Result(
-        stored_settings(config),
+        settings_of(config),
         config.seed,
         data,
         {name: version(name) for name in ("fedkeel", "torch")},

@@ -85,9 +85,13 @@ def read_sweep(path: Path, overrides: Sequence[str] = (), wanted: Sequence[str] 
         shared = _values(config_file.read(base), base) | shared
     given = {k: config_file.anchored(k, v, Path()) for k, v in map(config_file.parse, overrides)}
     if options.tune:
-        tune = options.tune.model_copy(update={"settings": _values(options.tune.settings, path)})
+        own = {k: v for k, v in _values(options.tune.settings, path).items() if k not in given}
+        tune = options.tune.model_copy(update={"settings": own})
         options = options.model_copy(update={"tune": None if RATE in given else tune})
     cases = _chosen({name: _values(case, path) for name, case in options.cases.items()}, wanted)
+    for (name, case), (other, theirs) in itertools.combinations(cases.items(), 2) if given else ():
+        if case != theirs and shared | case | given == shared | theirs | given:
+            raise UserError(f"with --set, {name!r} and {other!r} are the same; choose with --case")
     axes = {key: axis for key, axis in _axes(options.grid, path) if key not in given}
     tried = len(options.tune.rates) if options.tune else 0
     seeds = [{SEED: seed} for seed in axes.pop(SEED, ())] or [{}]

@@ -102,9 +102,9 @@ def on_ray(address: str, options: Options) -> Iterator[Submit]:
             head = Address.parse(address.removeprefix("ray://"), "--ray")
             socket.create_connection((head.host, head.port), _CONNECT_S).close()
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
-    except OSError as error:
+    except (OSError, RuntimeError) as error:  # The second, for another version of Ray or Python.
         raise UserError(
-            f"cannot join a Ray cluster at {address} ({error.strerror or error}); "
+            f"cannot join a Ray cluster at {address} ({error}); "
             "give the address that `ray start --head` printed, and its token"
         ) from None
     try:

@@ -58,7 +58,7 @@ def write_tables(lines: Sequence[Line], late: int, out: Path) -> None:
 def _caption(lines: Sequence[Line], late: int) -> str:
     measures = {result.measure for line in lines for result in line.results} or {ACCURACY}
     named = " or ".join("accuracy in percent" if m == ACCURACY else m for m in sorted(measures))
-    last = f"{late} evaluations" if late > 1 else "evaluation alone"
+    last = f"{late} evaluations, within a run's second half" if late > 1 else "evaluation alone"
     return (
         f"{named.capitalize()}: the mean over seeds ± their standard deviation. "
         f"The late mean is of the last {last}."
