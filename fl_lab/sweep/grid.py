@@ -89,9 +89,7 @@ def read_sweep(path: Path, overrides: Sequence[str] = (), wanted: Sequence[str] 
         tune = options.tune.model_copy(update={"settings": own})
         options = options.model_copy(update={"tune": None if RATE in given else tune})
     cases = _chosen({name: _values(case, path) for name, case in options.cases.items()}, wanted)
-    for (name, case), (other, theirs) in itertools.combinations(cases.items(), 2) if given else ():
-        if case != theirs and shared | case | given == shared | theirs | given:
-            raise UserError(f"with --set, {name!r} and {other!r} are the same; choose with --case")
+    _check_distinct(cases, shared, given)
     axes = {key: axis for key, axis in _axes(options.grid, path) if key not in given}
     tried = len(options.tune.rates) if options.tune else 0
     seeds = [{SEED: seed} for seed in axes.pop(SEED, ())] or [{}]
@@ -145,6 +143,15 @@ def _chosen(cases: dict[str, Values], wanted: Sequence[str]) -> dict[str, Values
             cure = f"did you mean {guess!r}?" if guess else f"it has {', '.join(cases) or 'none'}"
             raise UserError(f"the file has no case called {name!r}; {cure}")
     return {name: cases[name] for name in wanted or cases} or {"": {}}
+
+
+def _check_distinct(cases: dict[str, Values], shared: Values, given: Values) -> None:
+    """Or rows with different names would show one result."""
+    seen: dict[str, str] = {}
+    for name, case in cases.items():
+        first = seen.setdefault(repr(sorted((shared | case | given).items())), name)
+        if given and cases[first] != case:
+            raise UserError(f"with --set, {first!r} and {name!r} are the same; choose with --case")
 
 
 def _text(value: Any) -> str:
