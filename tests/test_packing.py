@@ -20,7 +20,9 @@ ENTRIES = {"delta/w": Entry(Spec("delta/w", "F32", VALUES.shape), Role.TRAINED)}
 
 
 @pytest.mark.parametrize("scale", [1e-30, 1, 1e5])
-@pytest.mark.parametrize(("form", "error"), [("float16", 2**-11), ("int8", 1 / 254)])
+@pytest.mark.parametrize(
+    ("form", "error"), [("float16", 2**-11), ("int8", 1 / 254), ("int4", 1 / 14)]
+)
 def test_a_packed_tensor_comes_back_within_its_rounding(form, error, scale):
     packing, values = Transfer(upload=form).up, scale * VALUES
     packed = packing.pack({"delta/w": values}, ENTRIES.values())
@@ -32,6 +34,16 @@ def test_a_packed_tensor_comes_back_within_its_rounding(form, error, scale):
     )
 
 
+def test_four_bits_lose_less_than_top_k_in_the_same_bytes():
+    dense, sparse = (
+        Transfer(upload=form).up.pack({"delta/w": VALUES}, ENTRIES.values())
+        for form in ("int4", "top-k")
+    )
+    assert Layout.of(dense).size == Layout.of(sparse).size
+    lost = [np.linalg.norm(unpacked(p, ENTRIES)["delta/w"] - VALUES) for p in (dense, sparse)]
+    assert lost[0] < lost[1] / 4
+
+
 def test_top_k_keeps_the_largest_of_each_block():
     packed = Transfer(upload="top-k", keep=0.1).up.pack({"delta/w": VALUES}, ENTRIES.values())
     found, block = (a.ravel()[768:1024] for a in (unpacked(packed, ENTRIES)["delta/w"], VALUES))
@@ -39,8 +51,9 @@ def test_top_k_keeps_the_largest_of_each_block():
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, 1e38])
-def test_the_door_judges_what_a_packed_update_decodes_to(bad):
-    packed = Transfer(upload="int8").up.pack({"delta/w": VALUES}, ENTRIES.values())
+@pytest.mark.parametrize("form", ["int8", "int4"])
+def test_the_door_judges_what_a_packed_update_decodes_to(bad, form):
+    packed = Transfer(upload=form).up.pack({"delta/w": VALUES}, ENTRIES.values())
     packed["scales/delta/w"][-1] = bad
     with pytest.raises(Refusal, match="not finite"):
         door.check_update(packed, ENTRIES, toy.config())

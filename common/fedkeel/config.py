@@ -213,13 +213,14 @@ class Round(Settings):
 
 
 class Transfer(Settings):
-    upload: Annotated[str, _one_of(("exact", "float16", "int8", "top-k"))] = "exact"
+    upload: Annotated[str, _one_of(("exact", "float16", "int8", "int4", "top-k"))] = "exact"
     keep: float = Field(default=0.25, gt=0, lt=0.5)
     download: Annotated[str, _one_of(("exact", "float16", "int8"))] = "exact"
 
     def _packing(self, form: str) -> Packing | None:
         top = Packing("I8", math.ceil(self.keep * BLOCK))
-        return {"float16": Packing("F16"), "int8": Packing("I8"), "top-k": top}.get(form)
+        dense = {"float16": Packing("F16"), "int8": Packing("I8"), "int4": Packing("U8")}
+        return (dense | {"top-k": top}).get(form)
 
     @property
     def up(self) -> Packing | None:

@@ -15,12 +15,13 @@ from fedkeel.tensors import DTYPES, Array, Arrays, Layout, Spec, Stored, slice_o
 
 BLOCK = 256  # So that a place fits one byte.
 LEAST = 1024  # Smaller tensors, such as those of norm layers, travel exactly.
+_ZERO = 8  # As a code of 4 bits.
 
 _CODES, _SCALES, _PLACES = Channel("codes"), Channel("scales"), Channel("places")
 
 
 class Packing(NamedTuple):
-    dtype: str  # Of a code: "F16" or "I8".
+    dtype: str  # Of a code: "F16", "I8", or "U8" for two codes of 4 bits.
     kept: int = BLOCK  # Values in each block.
 
     def specs(self, entry: Entry) -> list[Spec]:
@@ -30,7 +31,9 @@ class Packing(NamedTuple):
             return [entry.spec]
         blocks = math.ceil(math.prod(shape) / BLOCK)
         places = [Spec(_PLACES.key(name), "U8", (blocks, self.kept))] if self.kept < BLOCK else []
-        codes = Spec(_CODES.key(name), self.dtype, (blocks, self.kept))
+        codes = Spec(
+            _CODES.key(name), self.dtype, (blocks, self.kept // (2 if self.dtype == "U8" else 1))
+        )
         return [codes, Spec(_SCALES.key(name), "F32", (blocks,)), *places]
 
     def pack(self, arrays: Arrays, entries: Iterable[Entry]) -> dict[str, Array]:
@@ -43,10 +46,13 @@ class Packing(NamedTuple):
                 places = np.argpartition(-np.abs(rows), self.kept - 1)[:, : self.kept]
                 packed[_PLACES.key(name)] = places.astype(np.uint8)
                 rows = np.take_along_axis(rows, places, 1)
-            scales = np.abs(rows).max(1) / np.float32(127)
+            most = 7 if self.dtype == "U8" else 127
+            scales = np.abs(rows).max(1) / np.float32(most)
             with np.errstate(invalid="ignore"):  # What is not finite stays so, in its scale.
-                codes = (rows / np.where(scales > 0, scales, 1)[:, None]).clip(-127, 127)
-                codes = np.rint(codes) if self.dtype == "I8" else codes
+                codes = (rows / np.where(scales > 0, scales, 1)[:, None]).clip(-most, most)
+                codes = codes if self.dtype == "F16" else np.rint(codes)
+                if self.dtype == "U8":
+                    codes = 16 * (codes[:, ::2] + _ZERO) + codes[:, 1::2] + _ZERO
                 packed[_CODES.key(name)] = codes.astype(DTYPES[self.dtype])
             packed[_SCALES.key(name)] = scales
         return packed
@@ -81,9 +87,11 @@ class _Unpacked(Stored):
             found = slice_of(self._raw, channel.key(name), first * width, last * width)
             return found.reshape(-1, width)
 
+        if (codes := rows(_CODES, kept)).dtype == np.uint8:
+            codes = np.stack([codes >> 4, codes & 15], 2).reshape(-1, BLOCK).view(np.int8) - _ZERO
         with np.errstate(over="ignore", invalid="ignore"):  # The server's door judges that.
-            values: Array = rows(_CODES, kept) * rows(_SCALES, 1)
-        if kept < BLOCK:
+            values: Array = codes * rows(_SCALES, 1)
+        if codes.shape[1] < BLOCK:
             sparse, values = values, np.zeros((last - first, BLOCK), np.float32)
             np.put_along_axis(values, rows(_PLACES, kept), sparse, 1)
         return values.reshape(-1)[start - first * BLOCK : stop - first * BLOCK]
