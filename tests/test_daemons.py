@@ -6,6 +6,7 @@ import signal
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from safetensors.numpy import load_file
 from safetensors.torch import save_file
 
@@ -33,6 +34,11 @@ def exported(daemons):
 def test_a_federation_of_one_equals_plain_local_training(daemons, device_data, tmp_path, norm):
     """The client is restarted between rounds, so its hybrid factors must come from its disk."""
     data = device_data(["trouser", "bag"], most=6)
+    # On a flat background, rounding alone would decide which value each pooling picks.
+    noise = np.random.default_rng(0)
+    for file in sorted(data.rglob("*.png")):
+        grain = noise.integers(56, size=(32, 32, 3), dtype=np.uint8)
+        Image.fromarray(decode(str(file), 32) // 4 * 3 + grain).save(file)
     torch.manual_seed(0)
     model = simple_cnn(MODEL)
     save_file(model.state_dict(), tmp_path / "first.safetensors")
@@ -50,14 +56,12 @@ def test_a_federation_of_one_equals_plain_local_training(daemons, device_data, t
     files = [file for name in ("trouser", "bag") for file in images_below(data / "train" / name)]
     mean, std = map(torch.tensor, MODEL.scaling)
     x = (torch.from_numpy(np.stack([decode(file, 32) for file in files])) / 255 - mean) / std
-    # In the client's layout. In another, rounding breaks ties in the pooling of flat backgrounds.
-    model.to(memory_format=torch.channels_last)
-    x, y = x.permute(0, 3, 1, 2), torch.tensor([1] * 6 + [8] * 6)
+    x, y = x.permute(0, 3, 1, 2).contiguous(), torch.tensor([1] * 6 + [8] * 6)
     layers = [convert(model)[index] for index in (1, 5, 9)] if norm == "hbn" else []
     for version in range(2):
         inputs = [model[:index](x).detach() for index in (1, 5, 9)] if layers else []
         order = np.random.default_rng(seeds.derive(1, version, "only", "training")).permutation(12)
-        optimiser = torch.optim.SGD(model.parameters(), 0.01 * 0.5**version, 0.9, fused=True)
+        optimiser = torch.optim.SGD(model.parameters(), lr=0.01 * 0.5**version, momentum=0.9)
         for batch in order.reshape(3, 4):
             optimiser.zero_grad()
             torch.nn.functional.cross_entropy(model(x[batch]), y[batch]).backward()

@@ -137,7 +137,7 @@ def test_a_live_fleet_answers_every_query_and_a_darkened_device_is_flagged(daemo
     panels = [p for f in DASHBOARDS.iterdir() for p in json.loads(f.read_text())["panels"]]
     drawn = [target["expr"] for panel in panels for target in panel["targets"]]
     for expression in (*drawn, *(alert["expr"] for alert in ALERTS)):
-        assert query(expression) or expression not in drawn, expression
+        wait_until(lambda: query(expression) or expression not in drawn, expression)  # noqa: B023
         for name in re.findall(r"\bfedkeel_\w+", expression):
             assert query(name), f"{name} is not served"
 

@@ -80,7 +80,7 @@ def test_what_packing_loses_is_owed_and_nothing_is_lost_in_the_end():
 
 
 def test_real_daemons_move_a_fifth_of_the_bytes_and_export_what_they_scored(daemons, images):
-    transfer = {"upload": "top-k", "download": "int8"}
+    transfer = {"upload": "int4", "download": "int8"}
     flags = "--stay", "--metrics", "127.0.0.1:0"
     server = daemons.server(*flags, rounds=4, round={"clients": 1}, transfer=transfer)
     daemons.client(server.address, "a", images).finish()
