@@ -32,7 +32,7 @@ def config(folder, images, **method):
         method=method,
         training={"lr": 0.003},
         round={"clients": 3, "deterministic": True},
-        evaluation={"every": 2},
+        evaluation={"every": 2, "average": 0.5},
         simulation={"data": str(images), "clients": 4, "concentration": 1.0, "processes": 1},
     )
 
