@@ -5,6 +5,7 @@ import pytest
 from fedkeel.config import Recipe
 from fedkeel.config_file import _KEYS, load
 from fedkeel.errors import UserError
+from fl_server.resume import stored_settings
 
 ROOT = Path(__file__).parents[1]
 MODEL = '[model]\nname = "simple-cnn"\n'
@@ -53,6 +54,21 @@ def test_overrides_need_no_quotes(read, override, value):
     assert found == value
 
 
+def test_a_preset_stands_for_its_settings_and_gives_way_to_the_files(read):
+    spelt_out = read(
+        MODEL,
+        "method.norm=fedwon-hbn",
+        "method.objective=fedacg",
+        "training.lr=0.003",
+        "evaluation.average=0.9",
+    )
+    for config in read('preset = "Accurate"\n' + MODEL), read(MODEL, "preset=accurate"):
+        assert stored_settings(config) == stored_settings(spelt_out)
+        assert config.recipe_json() == spelt_out.recipe_json()
+    own = read(MODEL + "[evaluation]\naverage = 0", "preset=accurate", "method.norm=bn")
+    assert (own.title, own.lr, own.evaluation.average) == ("bn+fedacg", 0.003, 0)
+
+
 def test_paths_start_from_where_they_were_written(read, tmp_path):
     assert read(MODEL + '[simulation]\ndata = "x"').simulation.data == str(tmp_path / "x")
     assert read(MODEL, "simulation.data=2024").simulation.data == str(Path.cwd() / "2024")
@@ -80,6 +96,10 @@ def test_paths_start_from_where_they_were_written(read, tmp_path):
         (MODEL, ["training.lr=fast"], "training.lr is 'fast'"),
         (MODEL, ["lr=1"], "did you mean 'training.lr'?"),
         (MODEL, ["rounds"], "write KEY=VALUE"),
+        (MODEL, ["preset=acurate"], "did you mean 'accurate'?"),
+        ("preset = 1\n" + MODEL, [], "preset is 1, but it should be a valid string"),
+        ("training = 3\n" + MODEL, ["preset=accurate"], "training must be a table"),
+        (MODEL + 'preset = "accurate"', [], "did you mean 'preset'?"),
         (MODEL, ["method.norm=hbm"], "did you mean 'hbn'?"),
         (MODEL, ["model.classes=Cat,cat"], "'Cat' and 'cat' are the same class"),
         (MODEL, ["model.image_size=64"], "takes only image_size = 32"),
@@ -87,6 +107,7 @@ def test_paths_start_from_where_they_were_written(read, tmp_path):
         (MODEL, ["method.norm=fedtan", "round.in_flight=5"], "fedtan needs a cohort that starts"),
         (MODEL, ["method.objective=feduv", "training.batch_size=1"], "batch_size = 2 or more"),
         (MODEL, ["model.name=anfr", "method.norm=gn"], 'use method.norm = "bn"'),
+        (MODEL, ["model.name=anfr", "preset=accurate"], 'use method.norm = "bn"'),
         (MODEL, ["model.name=mlp"], 'add label = "COLUMN"'),
         (MODEL, ["model.label=y", "model.features=a"], 'use name = "mlp"'),
         (MODEL, ["model.mean=0.5"], "one value for each of red, green and blue"),

@@ -40,14 +40,14 @@ def test_every_method_of_every_file_trains_a_toy_model():
 
 
 @pytest.mark.parametrize(
-    ("name", "flags"), [("headline", []), ("ablations", ["--case=fixed-share"])]
+    ("name", "cases"), [("headline", ["bn", "accurate"]), ("ablations", ["fixed-share"])]
 )
-def test_a_tiny_form_runs(name, flags, images, tmp_path):
+def test_a_tiny_form_runs(name, cases, images, tmp_path):
     tiny = f"simulation.data={images}", "rounds=1", "seed=1", "simulation.clients=10"
-    flags = [*flags, *(f"--set={item}" for item in tiny)]
+    flags = [*(f"--case={case}" for case in cases), *(f"--set={item}" for item in tiny)]
     table = succeeds("sweep", FOLDER / f"{name}.toml", "--out", tmp_path, *flags)
     assert "not run" not in table
-    assert len([*tmp_path.glob("results/*")]) == table.count("| 0.01 |") > 0
+    assert len([*tmp_path.glob("results/*")]) == len(cases)
 
 
 def test_the_illustration_shows_what_each_normalisation_does(tmp_path):

@@ -24,6 +24,7 @@ from fedkeel.names import name_key
 from fedkeel.norms.base import Norm
 from fedkeel.objectives.base import Objective
 from fedkeel.packing import BLOCK, Packing
+from fedkeel.presets import PRESETS
 from fedkeel.rules.base import Rule
 from fedkeel.settings import Settings
 from fedkeel.tensors import Layout
@@ -352,9 +353,19 @@ class Recipe(Settings):
 class Config(Recipe):
     """A whole file."""
 
+    # Only the settings that it stands for are stored or sent.
+    preset: Annotated[str, _one_of(PRESETS)] | None = Field(default=None, exclude=True)
     evaluation: Evaluation = Field(default_factory=Evaluation)
     limits: Limits = Field(default_factory=Limits)
     simulation: Simulation = Field(default_factory=Simulation)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_from_preset(cls, tree: Any) -> Any:
+        with suppress(LookupError, TypeError, ValueError, AttributeError):  # Reported later.
+            preset = PRESETS[_choose(PRESETS, tree["preset"])]
+            return tree | {name: table | tree.get(name, {}) for name, table in preset.items()}
+        return tree
 
     @property
     def averaging(self) -> Averaging:
