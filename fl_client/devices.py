@@ -13,8 +13,6 @@ import torch
 from fedkeel.config import Recipe
 from fedkeel.errors import UserError
 
-_BATCH_WORTH_THREADS = 32
-
 
 def choose_device(name: str, turn: int = 0) -> torch.device:
     """With "auto", the processes of a local run take the GPUs in turn."""
@@ -50,8 +48,8 @@ def configure(recipe: Recipe, device: torch.device, threads: int | None) -> None
         if device.type == "cuda":
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True)
-    elif threads is None and recipe.training.batch_size < _BATCH_WORTH_THREADS:
-        threads = 1  # Tiny batches spend their time on dispatch, which threads do not share.
+    elif threads is None and not recipe.training.worth_threads:
+        threads = 1
     if threads:
         torch.set_num_threads(threads)
 

@@ -151,12 +151,16 @@ def _supervise(plan: Plan, out: Path, seat: Seat, metrics: str | None) -> None:
             flags["metrics"] = metrics
         server.send([f"--{flag}={value}" for flag, value in flags.items()])
         address = _address(server)
+        threads, states = threads_each(config, seat.cpus, len(hosts)), str(out / CLIENTS)
         for turn, (host, shares) in enumerate(zip(hosts, groups, strict=True)):
             device = seat.device, seat.turn + turn
             orders = {"server": address, "device": device, "app": config.simulation.app}
-            threads, states = max(seat.cpus // len(hosts), 1), str(out / CLIENTS)
             host.send({**orders, "threads": threads, "states": states, "shares": shares})
         _watch(out, config, server, hosts, progress, before)
+
+
+def threads_each(config: Config, cpus: int, processes: int) -> int:
+    return max(cpus // processes, 1) if config.training.worth_threads else 1
 
 
 def _address(server: Child) -> str:

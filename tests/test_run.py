@@ -9,6 +9,8 @@ import psutil
 import pytest
 from safetensors import safe_open
 
+from fl_lab.run import threads_each
+from tests.support import toy
 from tests.support.daemons import (
     BIN,
     contents,
@@ -151,3 +153,8 @@ def test_a_run_that_diverges_stops_and_says_why(config, tmp_path):
     done = fedkeel("run", config, "--out", tmp_path / "out", *wild)
     assert done.returncode == 1
     assert "round 1 keeps failing" in done.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize(("batch", "processes", "threads"), [(4, 1, 1), (32, 2, 8), (32, 20, 1)])
+def test_only_large_batches_get_the_spare_cores(batch, processes, threads):
+    assert threads_each(toy.config(training={"batch_size": batch}), 16, processes) == threads

@@ -164,6 +164,14 @@ class Training(Settings):
     precision: Annotated[str, _one_of(("float32", "bfloat16"))] = "float32"
     cuda_graphs: bool = False
 
+    @property
+    def worth_threads(self) -> bool:
+        """Tiny batches spend their time on dispatch, which threads do not share.
+
+        On a busy machine their threads also wait for each other at every operation.
+        """
+        return self.batch_size >= 32
+
     @model_validator(mode="after")
     def _one_length(self) -> Self:
         # One epoch is the default, so it gives way to steps.
