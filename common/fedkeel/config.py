@@ -52,6 +52,11 @@ def _one_of(choices: Iterable[str]) -> AfterValidator:
     return AfterValidator(partial(_choose, choices))
 
 
+def _with_defaults(tree: Any, tables: dict[str, dict[str, Any]]) -> Any:
+    """A file's tree, with these values for the keys that it leaves out."""
+    return tree | {name: table | tree.get(name, {}) for name, table in tables.items()}
+
+
 Count = Annotated[int, Field(ge=1, le=10**9)]
 Clients = Annotated[int, Field(ge=1, le=MAX_CLIENTS)]
 Positive = Annotated[float, Field(gt=0, le=10**9)]
@@ -336,7 +341,7 @@ class Recipe(Settings):
         """A model with no batch norm has no use for the default norm."""
         with suppress(LookupError, TypeError, ValueError, AttributeError):  # Reported later.
             if not MODELS[_choose(MODELS, tree["model"]["name"])].batch_norm:
-                return tree | {"method": {"norm": "bn"} | tree.get("method", {})}
+                return _with_defaults(tree, {"method": {"norm": "bn"}})
         return tree
 
     @model_validator(mode="after")
@@ -371,8 +376,7 @@ class Config(Recipe):
     @classmethod
     def _fill_from_preset(cls, tree: Any) -> Any:
         with suppress(LookupError, TypeError, ValueError, AttributeError):  # Reported later.
-            preset = PRESETS[_choose(PRESETS, tree["preset"])]
-            return tree | {name: table | tree.get(name, {}) for name, table in preset.items()}
+            return _with_defaults(tree, PRESETS[_choose(PRESETS, tree["preset"])])
         return tree
 
     @property
