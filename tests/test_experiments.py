@@ -1,5 +1,6 @@
 """The files in experiments/: each loads, and the cheap ones run in a tiny form."""
 
+import re
 import runpy
 from pathlib import Path
 
@@ -40,14 +41,20 @@ def test_every_method_of_every_file_trains_a_toy_model():
 
 
 @pytest.mark.parametrize(
-    ("name", "cases"), [("headline", ["bn", "accurate"]), ("ablations", ["fixed-share"])]
+    ("name", "rates"),
+    [
+        ("headline", {"hbn": 0.01, "bn": 0.01, "accurate": 0.003}),
+        ("ablations", {"fixed-share": 0.01}),
+    ],
 )
-def test_a_tiny_form_runs(name, cases, images, tmp_path):
+def test_a_tiny_form_runs(name, rates, images, tmp_path):
     tiny = f"simulation.data={images}", "rounds=1", "seed=1", "simulation.clients=10"
-    flags = [*(f"--case={case}" for case in cases), *(f"--set={item}" for item in tiny)]
+    flags = [*(f"--case={case}" for case in rates), *(f"--set={item}" for item in tiny)]
     table = succeeds("sweep", FOLDER / f"{name}.toml", "--out", tmp_path, *flags)
     assert "not run" not in table
-    assert len([*tmp_path.glob("results/*")]) == len(cases)
+    assert len([*tmp_path.glob("results/*")]) == len(rates)
+    for case, rate in rates.items():
+        assert re.search(rf"\| {case} +\| {rate} +\|", table)
 
 
 def test_the_illustration_shows_what_each_normalisation_does(tmp_path):
