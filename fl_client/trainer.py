@@ -116,6 +116,7 @@ class Trainer:
             job.version,
             recipe,
             site,
+            self,
             received=self._tensors(job.shared, ""),
             kept=self._tensors(job.personal, _KEPT.key("")),
         )
@@ -131,6 +132,21 @@ class Trainer:
         if not (math.isfinite(loss) and all(np.isfinite(v).all() for v in personal.values())):
             raise TaskError("training diverged; lower training.lr")
         return Training(update, personal, loss, task.step * recipe.training.batch_size)
+
+    def optimiser(self, parameters: list[nn.Parameter], lr: float) -> Stepper:
+        if own := self.app.optimiser:
+            return own(parameters, lr)
+        training = self.recipe.training
+        return Sgd(parameters, lr, training.momentum, training.weight_decay)
+
+    def precision(self) -> AbstractContextManager[object]:
+        if self.recipe.training.precision == "float32":
+            return nullcontext()
+        # No cache of cast weights: an objective may move them in mid-step.
+        return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False)
+
+    def recording(self) -> Recording | None:
+        return Recording() if self.replays else None
 
     def _changes(self, job: Job) -> tuple[dict[str, Array], dict[str, Array]]:
         """What to send, and what packing lost of it. That is owed, and joins the next update."""
@@ -166,7 +182,7 @@ class Trainer:
 
 @dataclass
 class _Site:
-    """What `LocalTraining` needs of a client."""
+    """The `Site` of one job."""
 
     trainer: Trainer
     job: Job
@@ -189,21 +205,6 @@ class _Site:
 
     def loss(self, output: Any, target: Any) -> Tensor:
         return scoring.loss_of(self.trainer.app, output, target)
-
-    def optimiser(self, parameters: list[nn.Parameter], lr: float) -> Stepper:
-        if own := self.trainer.app.optimiser:
-            return own(parameters, lr)
-        training = self.trainer.recipe.training
-        return Sgd(parameters, lr, training.momentum, training.weight_decay)
-
-    def precision(self) -> AbstractContextManager[object]:
-        if self.trainer.recipe.training.precision == "float32":
-            return nullcontext()
-        # No cache of cast weights: an objective may move them in mid-step.
-        return torch.autocast(self.trainer.device.type, torch.bfloat16, cache_enabled=False)
-
-    def recording(self) -> Recording | None:
-        return Recording() if self.trainer.replays else None
 
     def exchange(self, key: str, values: Tensor) -> tuple[Tensor, int]:
         average, members = self.job.exchange(key, to_array(values).reshape(-1))

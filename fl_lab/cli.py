@@ -1,8 +1,29 @@
 """The `fedkeel` command. Each subcommand imports what it needs, so that --help is quick."""
 
+from typing import Annotated
+
+import typer
+
 from fedkeel import command
 from fl_lab.commands import control, exports, fleet, local, project
 
 app = command.new_app("Federated learning with Hybrid Batch Normalisation.")
 for group in (local, project, exports, fleet, control):
     app.add_typer(group.app)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"fedkeel {version('fedkeel')}")
+        raise typer.Exit
+
+
+@app.callback()
+def main(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass

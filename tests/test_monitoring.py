@@ -142,10 +142,13 @@ def test_a_live_fleet_answers_every_query_and_a_darkened_device_is_flagged(daemo
             assert query(name), f"{name} is not served"
 
     documented = (ROOT / "docs" / "metrics.md").read_text()
+    served = set()
     for page in pages[:2]:
         promtool("check", "metrics", input=(text := get(page, "metrics")))
-        names = re.findall(r"# TYPE (fedkeel_(?!process)\w+)", text.decode())
-        assert [name for name in names if f"`{name}`" not in documented] == []
+        served.update(re.findall(r"# TYPE (fedkeel_(?!process)\w+)", text.decode()))
+    assert [name for name in served if f"`{name}`" not in documented] == []
+    promised = re.findall(r"`(fedkeel_(?!client_gpu)\w+)`", documented)
+    assert [name for name in promised if name not in served] == []
 
     shutil.copytree(state, other := daemons.folder / "<other>")
     assert "name of an .html file" in complaint("report", state, "--out", "report.pdf")

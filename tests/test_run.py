@@ -21,7 +21,7 @@ from tests.support.daemons import (
     write_config,
 )
 
-# Stock PyTorch alone, as docs/running.md shows it.
+# Stock PyTorch alone, as docs/exports.md shows it.
 SCORE = """
 import json, pathlib, sys
 sys.modules["fedkeel"] = None

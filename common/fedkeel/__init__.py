@@ -14,8 +14,8 @@ __all__ = ["App", "Setup", "UserError", "read_table"]
 
 def __getattr__(name: str) -> Any:
     # These load on first use: the server runs without torch, and --help without numpy.
-    if name == "nn":
-        return importlib.import_module("fedkeel.nn")
+    if name in ("methods", "nn"):
+        return importlib.import_module(f"fedkeel.{name}")
     if name == "read_table":
         return importlib.import_module("fedkeel.tables").read_table
     raise AttributeError(f"module 'fedkeel' has no attribute {name!r}")

@@ -28,8 +28,7 @@ def _moved(value: Any, device: torch.device) -> Any:
         return {key: _moved(item, device) for key, item in value.items()}
     if isinstance(value, tuple | list):
         return [_moved(item, device) for item in value]
-    if device.type == "cuda" and hasattr(
-        value, "pin_memory"
-    ):  # So that the copy waits for nothing.
+    if device.type == "cuda" and hasattr(value, "pin_memory"):
+        # Pinned, so that the copy waits for nothing.
         return value.pin_memory().to(device, non_blocking=True)
     return value.to(device) if hasattr(value, "to") else value

@@ -31,8 +31,20 @@ class Recording(Protocol):
     def replay(self, batch: Batch) -> None: ...
 
 
+class Mechanics(Protocol):
+    """How the client takes a step. Only `LocalTraining` uses it."""
+
+    def optimiser(self, parameters: list[nn.Parameter], lr: float) -> Stepper: ...
+
+    def precision(self) -> AbstractContextManager[object]:
+        """Mixed precision, if that is set."""
+
+    def recording(self) -> Recording | None:
+        """A CUDA graph, if that is set."""
+
+
 class Site(Protocol):
-    """What the client provides."""
+    """What the client offers a method."""
 
     def batches(self) -> Iterator[Batch]:
         """The task's epochs or steps, shuffled and augmented anew at each call."""
@@ -48,14 +60,6 @@ class Site(Protocol):
 
     def loss(self, output: Any, target: Any) -> Tensor:
         """The app's loss, or cross-entropy."""
-
-    def optimiser(self, parameters: list[nn.Parameter], lr: float) -> Stepper: ...
-
-    def precision(self) -> AbstractContextManager[object]:
-        """Mixed precision, if that is set."""
-
-    def recording(self) -> Recording | None:
-        """A CUDA graph, if that is set."""
 
     def exchange(self, key: str, values: Tensor) -> tuple[Tensor, int]:
         """The cohort's average of `values`, and its size. Waits until all have given theirs."""
@@ -81,6 +85,7 @@ class LocalTraining:
     version: int
     recipe: Recipe
     site: Site
+    _mechanics: Mechanics
     received: Mapping[str, Tensor]  # The objective's state, if the server sends it.
     kept: dict[str, Tensor]  # The client's own state. It is stored only if the update is applied.
     sent: dict[str, Tensor] = field(default_factory=dict)  # What methods add to the update.
@@ -113,12 +118,12 @@ class LocalTraining:
         """
         clip = self.recipe.training.clip
         parameters = [p for p in self.model.parameters() if p.requires_grad]
-        optimiser = self.site.optimiser(parameters, self.lr)
+        optimiser = self._mechanics.optimiser(parameters, self.lr)
         # A replay runs no Python, so nothing may count on seeing each step.
         unobserved = self.recipe.objective.replayable and not (
             self.after_gradients or self._watched
         )
-        recording = self.site.recording() if unobserved else None
+        recording = self._mechanics.recording() if unobserved else None
         for batch in (batch for _ in range(passes) for batch in self.site.batches()):
             self.step += 1
             if recording and self.step > _RECORDED_STEP:
@@ -128,7 +133,7 @@ class LocalTraining:
             optimiser.zero_grad()
             recorder = recording.of if recording and self.step == _RECORDED_STEP else nullcontext
             with recorder(batch) as given:
-                with self.site.precision():
+                with self._mechanics.precision():
                     yield given
                 for adjust in self.after_gradients:
                     adjust()
