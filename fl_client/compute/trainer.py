@@ -16,7 +16,7 @@ from fedkeel import seeds
 from fedkeel.app import App, Task
 from fedkeel.batch import Batch
 from fedkeel.errors import TaskError
-from fedkeel.methods.training import LocalTraining, Stepper
+from fedkeel.methods.training import LocalTraining, Recording, Stepper
 from fedkeel.nn._arrays import as_tensor, to_array
 from fedkeel.nn._calibrate import calibrate_all
 from fedkeel.privacy.clipped_moments import ClippedMoments
@@ -33,8 +33,8 @@ from fl_client.compute.batching import Batches, Batching
 from fl_client.compute.building import seed_everything
 from fl_client.compute.model_slot import ModelSlot
 from fl_client.compute.scoring.scorer import Scorer
-from fl_client.compute.training import dp_sgd
-from fl_client.compute.training.graphs import Recording
+from fl_client.compute.training import dp_sgd, graphs
+from fl_client.compute.training.compiled import CompiledStep
 from fl_client.compute.training.optimisers import Optimisers
 from fl_client.compute.training.own_loop import Report, run_own_loop
 from fl_client.data.base import Data
@@ -108,7 +108,9 @@ class Trainer:
         training = recipe.training
         is_plain = training.optimiser == "sgd" and not training.class_weights
         # An app's code may branch, or wait for the GPU, which a replay would not.
-        self.replays = training.cuda_graphs and device.type == "cuda" and is_plain and app == App()
+        can_replay = is_plain and app == App()
+        self.replays = can_replay and training.cuda_graphs and device.type == "cuda"
+        self.compiles = can_replay and training.compile and device.type == "cpu"
 
     def _begin(self, job: Job, purpose: str) -> np.random.Generator:
         """Loads the job's weights and seeds every generator. Returns the job's own generator."""
@@ -284,8 +286,8 @@ class Trainer:
             sent[name] = sent[name].astype(DTYPES[expected[name].spec.dtype], copy=False)
         return sent
 
-    def optimiser(self, parameters: list[nn.Parameter], lr: float) -> Stepper:
-        return self._optimisers.make(parameters, self._app_task(lr))
+    def optimiser(self, parameters: list[nn.Parameter], lr: float, recorded: bool = False) -> Stepper:
+        return self._optimisers.make(parameters, self._app_task(lr), recorded and self.compiles)
 
     def precision(self) -> AbstractContextManager[object]:
         if self.recipe.training.precision == "float32":
@@ -294,7 +296,9 @@ class Trainer:
         return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False)
 
     def recording(self) -> Recording | None:
-        return Recording() if self.replays else None
+        if self.compiles:
+            return CompiledStep()
+        return graphs.Recording() if self.replays else None
 
     def _changes(self, job: Job) -> tuple[dict[str, Array], dict[str, Array]]:
         """Returns the change to each trained tensor, and the error that packing it made.

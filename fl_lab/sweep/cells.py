@@ -43,6 +43,7 @@ _ADDED_SETTINGS: dict[str, Any] = {
     "privacy": Privacy().model_dump(mode="json"),
     "training.accumulate": 1,
     "training.class_weights": None,
+    "training.compile": False,
     "training.label_smoothing": 0,
     "training.optimiser": "sgd",
     "training.rates": [],

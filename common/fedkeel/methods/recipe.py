@@ -62,6 +62,7 @@ class TrainingTable(Protocol):
     flip: bool
     precision: str
     cuda_graphs: bool
+    compile: bool
     accumulate: int
     schedule: str
     warmup: int

@@ -16,9 +16,6 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
 
-_RECORDED_STEP = 4  # The step that a CUDA graph records. Earlier steps warm up the GPU.
-
-
 class Stepper(Protocol):
     """The part of an optimiser that training uses."""
 
@@ -28,25 +25,27 @@ class Stepper(Protocol):
 
 
 class Recording(Protocol):
-    """A CUDA graph of one training step."""
+    """One training step, kept as a CUDA graph or as a compiled program."""
+
+    step: int  # Which of a task's steps is recorded, counted from 1.
 
     def of(self, batch: Batch) -> AbstractContextManager[Batch]:
         """Records the step that runs inside the block, on the batch that it gives."""
 
-    def replay(self, batch: Batch) -> None:
-        """Runs the recorded step on another batch."""
+    def replay(self, batch: Batch, loss: Tensor) -> None:
+        """Runs the recorded step on another batch, which overwrites that step's `loss`."""
 
 
 class Mechanics(Protocol):
-    """The client's optimiser, precision and CUDA graph. Only `LocalTraining` uses it."""
+    """The client's optimiser, precision and recording. Only `LocalTraining` uses it."""
 
-    def optimiser(self, parameters: list[nn.Parameter], lr: float) -> Stepper: ...
+    def optimiser(self, parameters: list[nn.Parameter], lr: float, recorded: bool) -> Stepper: ...
 
     def precision(self) -> AbstractContextManager[object]:
         """Returns a context that turns mixed precision on, if the settings ask for it."""
 
     def recording(self) -> Recording | None:
-        """Returns a new recording, or None if CUDA graphs are not in use."""
+        """Returns a new recording, or None if steps are not replayed."""
 
 
 class Site(Protocol):
@@ -140,24 +139,25 @@ class LocalTraining:
         `training.accumulate`, a step applies the mean of several batches' gradients.
         """
         parameters = [p for p in self.model.parameters() if p.requires_grad]
-        optimiser = self._mechanics.optimiser(parameters, self.lr)
-        # Replaying a CUDA graph runs no Python, so it would skip callbacks and hooks.
+        # A replay runs no Python, so it would skip callbacks and hooks.
         has_callbacks = bool(self.after_gradients) or self._watched
         can_replay = self.recipe.objective.replayable and not has_callbacks
-        recording = self._mechanics.recording() if can_replay else None
+        accumulates = self.recipe.training.accumulate > 1
+        recording = self._mechanics.recording() if can_replay and not accumulates else None
+        optimiser = self._mechanics.optimiser(parameters, self.lr, recorded=bool(recording))
         batches = (batch for _ in range(passes) for batch in self.site.batches())
-        if self.recipe.training.accumulate > 1:
+        if accumulates:
             yield from self._accumulated_steps(batches, parameters, optimiser, offsets)
             return
         for batch in batches:
             self.step += 1
-            if recording and self.step > _RECORDED_STEP:
+            if recording and self.step > recording.step:
                 # A replay writes its loss into the last tensor, so keep a copy of the one before.
                 self._losses.insert(-1, self._losses[-1].clone())
-                recording.replay(batch)
+                recording.replay(batch, self._losses[-1])
                 continue
             optimiser.zero_grad()
-            recorder = recording.of if recording and self.step == _RECORDED_STEP else nullcontext
+            recorder = recording.of if recording and self.step == recording.step else nullcontext
             with recorder(batch) as given:
                 with self._mechanics.precision():
                     yield given

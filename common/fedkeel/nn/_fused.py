@@ -23,6 +23,8 @@ def hybrid(
     half_into_float32 = x.itemsize == 2 and alpha.itemsize == 4
     dtypes_fit = alpha.itemsize >= 4 and (x.dtype is alpha.dtype or half_into_float32)
     tracing = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+    # A step that is recorded on a CPU will be compiled, and the compiler can fuse the formula.
+    tracing |= x.is_cpu and torch._C._len_torch_dispatch_stack() > 0
     use_kernels = device_fits and dtypes_fit and not tracing and x.numel() > 0
     function = _Fused.apply if use_kernels else formula
     return function(x, weight, bias, alpha, global_mean, global_var, eps)

@@ -42,6 +42,7 @@ class Training(Settings):
     flip: bool = True
     precision: Annotated[str, one_of(("float32", "bfloat16"))] = "float32"
     cuda_graphs: bool = False
+    compile: bool = False
 
     @property
     def worth_threads(self) -> bool:

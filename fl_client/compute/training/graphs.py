@@ -19,6 +19,8 @@ def capture() -> Iterator[Callable[[], None]]:
 class Recording:
     """Records one step and replays it. Each batch must be two tensors of fixed shapes."""
 
+    step = 4  # Earlier steps warm up the GPU.
+
     def __init__(self) -> None:
         self._step: tuple[Batch, Callable[[], None]] | None = None
 
@@ -31,8 +33,8 @@ class Recording:
         self._step = fixed, replay
         replay()
 
-    def replay(self, batch: Batch) -> None:
-        """Runs the recorded step on this batch."""
+    def replay(self, batch: Batch, loss: torch.Tensor) -> None:
+        """Runs the recorded step on this batch. It writes to the same memory, `loss` included."""
         assert self._step
         fixed, replay = self._step
         fixed.inputs.copy_(batch.inputs)

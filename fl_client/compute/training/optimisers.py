@@ -12,6 +12,7 @@ from fedkeel.app import App, Task
 from fedkeel.errors import UserError
 from fedkeel.methods.training import Stepper
 from fedkeel.settings.training import Training
+from fl_client.compute.training.compiled import RecordableSgd
 from fl_client.compute.training.sgd import Sgd
 
 
@@ -23,11 +24,12 @@ class Optimisers:
         self._own = app.optimiser
         self._rates = _rates(model, training.rates)
 
-    def make(self, parameters: list[nn.Parameter], task: Task) -> Stepper:
+    def make(self, parameters: list[nn.Parameter], task: Task, compiled: bool) -> Stepper:
         training, lr = self._training, task.lr
         rates = [lr * self._rates.get(parameter, 1) for parameter in parameters]
         if not self._own and training.optimiser == "sgd":
-            return Sgd(parameters, rates, training.momentum, training.weight_decay)
+            kind = RecordableSgd if compiled else Sgd
+            return kind(parameters, rates, training.momentum, training.weight_decay)
         given: Any = parameters
         if training.rates:
             groups: dict[float, list[nn.Parameter]] = {}

@@ -33,7 +33,7 @@ class Objective(ClientMethod):
     lr_scale: ClassVar[float] = 1  # Multiplies the norm's default learning rate.
     sends_state: ClassVar[bool] = False  # Whether clients are sent its server-side state.
     trains_body_first: ClassVar[bool] = True  # Whether the first step moves more than the head.
-    replayable: ClassVar[bool] = False  # Whether a CUDA graph of one step can stand for all steps.
+    replayable: ClassVar[bool] = False  # Whether a recording of one step can stand for all steps.
     overrides: ClassVar[tuple[str, ...]] = ()  # What an app may not set: "loss", "optimiser".
 
     # On a client.
