@@ -28,6 +28,7 @@ from fl_client.connection.transfers import Bundles
 from fl_client.core import Trained
 from fl_client.driver import Driver
 from fl_client.metrics import Metrics
+from fl_client.runs.description import describe
 from fl_client.state_folder import StateFolder
 
 TENSORS = 20
@@ -62,15 +63,12 @@ class TaskRunner:
         for name, old in weights.items():
             new = old + step
             changes[DELTA.key(name)] = np.subtract(new, old, out=new)
-        return Trained(folder.put(changes), "", 1)
+        return Trained(folder.put(changes, is_update=True), "", 1)
 
 
 async def device(address, state, name, manifest, seconds, metrics):
-    link, folder = Link(address, metrics), StateFolder(state / name, name)
-    answer = await link.call(
-        lambda stubs: stubs.federation.Describe(pb.DescribeRequest(protocol=1))
-    )
-    link.retry_s = answer.retry_s
+    link, folder = Link(address, metrics), StateFolder(state / name, name, keeps_spare=True)
+    answer = await describe(link)
     folder.enter(answer.federation, move_on=False)
     caller = pb.Caller(federation=answer.federation, client=name, incarnation=secrets.randbits(63))
     data = SimpleNamespace(train=range(100), test=(), validation=(), watched=None)

@@ -20,7 +20,7 @@ from fl_client import core, watchdog
 from fl_client.client_state import ClientState
 from fl_client.connection import transfers
 from fl_client.connection.diagnosis import Unreachable
-from fl_client.connection.link import CALL_S, Link
+from fl_client.connection.link import CALL_S, Link, Stubs
 from fl_client.metrics import Metrics
 from fl_client.unfit import Unfit
 
@@ -47,7 +47,10 @@ class SettingsChanged(Exception):
 
 
 class Driver:
-    """Drives one client. A process has one driver for each client that it hosts."""
+    """Drives one client. A process has one driver for each client that it hosts.
+
+    The polls of a client that `is_alone` renew its lease. Several clients share their heartbeats.
+    """
 
     def __init__(
         self,
@@ -57,9 +60,11 @@ class Driver:
         metrics: Metrics,
         patience_s: float = watchdog.DEFAULT_PATIENCE_S,
         write_model: WriteModel | None = None,
+        is_alone: bool = True,
     ) -> None:
         self.caller = client_state.caller
         self.joined = False
+        self.is_polling = False
         self.task = 0  # The one being worked on.
         self._client = client_state
         self._folder = client_state.folder
@@ -68,6 +73,8 @@ class Driver:
         self._metrics = metrics
         self._patience_s = patience_s
         self._write_model = write_model
+        self._is_alone = is_alone
+        self._next_answer: pb.PollResponse | None = None  # It came with an acknowledgement.
         self._stop = threading.Event()
         self._kind = Kind.TRAINING  # Of the last task; an outbox found on disk holds an update.
 
@@ -131,15 +138,8 @@ class Driver:
         match effect:
             case core.Join(stored_tasks):
                 await self._join(stored_tasks)
-            case core.Poll(undecided, served_version):
-                poll = pb.PollRequest(caller=self.caller, undecided_task=undecided)
-                poll.spend.extend(self._spend())
-                if self._write_model:
-                    poll.served_version = served_version
-                timeout = transport.POLL_S + CALL_S
-                poll_answer = await self._link.call(
-                    lambda stubs: stubs.federation.Poll(poll, timeout=timeout)
-                )
+            case core.Poll():
+                poll_answer = await self._poll(effect)
                 ours, theirs = self._client.settings_digest, poll_answer.settings_digest
                 if ours and theirs and ours != theirs:
                     raise SettingsChanged
@@ -175,6 +175,27 @@ class Driver:
                 log.error("personal state lost; starting it afresh", client=client, task=task)
         return None
 
+    async def _poll(self, effect: core.Poll) -> pb.PollResponse:
+        if answer := self._next_answer:
+            self._next_answer = None
+            return answer
+        request = pb.PollRequest(caller=self.caller, undecided_task=effect.undecided_task)
+        request.spend.extend(self._spend())
+        if self._write_model:
+            request.served_version = effect.served_version
+
+        async def attempt(stubs: Stubs) -> pb.PollResponse:
+            if self._is_alone and self._link.poll_s:
+                self.is_polling, request.wait_s = True, self._link.poll_s
+                request.vitals.CopyFrom(pb.Vitals(**self._metrics.vitals()._asdict()))
+            timeout = (request.wait_s or transport.POLL_S) + CALL_S
+            return await stubs.federation.Poll(request, timeout=timeout)
+
+        try:
+            return await self._link.call(attempt)
+        finally:
+            self.is_polling = False
+
     async def _work(self, work: core.Work) -> object:
         try:
             return await self._runner.do(self._client, work, self._stop)
@@ -202,7 +223,7 @@ class Driver:
             spend=self._spend(),
             fewest_in_sum=self._client.guard.demands.fewest_in_sum if self._client.guard else 0,
         )
-        await self._link.call(lambda stubs: stubs.federation.Join(request, timeout=CALL_S))
+        await self._link.call(lambda stubs: stubs.join(request))
         self.joined = True
         await self._save(self._folder.journal)
         log.info(
@@ -236,7 +257,9 @@ class Driver:
                 note = self._runner.note if self._kind is Kind.INITIAL else ""
                 await transfers.upload_update(link, caller, upload, self._folder.blobs, note)
             case Statistics() as statistics:
-                await transfers.upload_statistics(link, caller, task, statistics)
+                self._next_answer = await transfers.upload_statistics(
+                    link, caller, task, statistics
+                )
             case Score() as score:
                 await transfers.upload_score(link, caller, task, score)
             case MaskedValues() as values:

@@ -107,7 +107,8 @@ class _Host:
 
     def __init__(self, clients: Sequence[HostedClient], options: Options) -> None:
         self._clients = clients
-        self._folders = [StateFolder(client.state, client.name) for client in clients]
+        is_device = len(clients) == 1  # A thousand simulated clients would fill a disk with spares.
+        self._folders = [StateFolder(client.state, client.name, is_device) for client in clients]
         self._options = options
         self.app_parts = tuple(part for part in APP_PARTS if getattr(options.app, part))
         self.keeps_model = options.model_out is not None
@@ -185,7 +186,10 @@ class _Host:
             path = options.model_out
             model_out = ModelOut(path, runner.bundles, trainers) if path else None
             write = model_out.write if model_out else None
-            drivers = [Driver(own, link, runner, metrics, patience_s, write) for own in clients]
+            drivers = [
+                Driver(own, link, runner, metrics, patience_s, write, is_alone=len(clients) == 1)
+                for own in clients
+            ]
             await before_joining()
             await together([driver.run() for driver in drivers], keep_beating(link, drivers))
         finally:

@@ -34,15 +34,17 @@ _READER = TypeAdapter(_File)
 class StateFolder:
     """Reads the folder when it is made, and writes nothing until `save`.
 
-    If `client` is given, a folder that belongs to another client is refused.
+    If `client` is given, a folder that belongs to another client is refused. With `keeps_spare`, the
+    file of each update stays until the run is over, for the next update to be written over.
     """
 
-    def __init__(self, folder: Path, client: str | None = None) -> None:
+    def __init__(self, folder: Path, client: str | None = None, keeps_spare: bool = False) -> None:
         self.folder = folder
         self.blobs = Blobs(folder / "tensors")
         self.constants = Blobs(folder / "constants")  # A cache, which may be deleted at any time.
         self.client = client or ""
-        self._swept = False
+        self._keeps_spare = keeps_spare
+        self._swept = self._has_new_blobs = False
         self._read()
 
     def _read(self) -> None:
@@ -68,6 +70,7 @@ class StateFolder:
         With `move_on`, that run's state is moved to `past/` instead, however the run ended. It is
         brought back if the client returns to that run, as after a wrong --server or a restore.
         """
+        self.blobs.drop_spares()
         if self.federation not in (None, federation):
             if not move_on:
                 raise UserError(
@@ -82,6 +85,7 @@ class StateFolder:
                 (earlier / JOURNAL).unlink(missing_ok=True)
             self._move_run(earlier, self.folder)
             shutil.rmtree(earlier)
+        self._has_new_blobs = False  # No journal names those.
         self._read()
         self.federation = federation
 
@@ -112,21 +116,25 @@ class StateFolder:
             sync_folder(target)
             sync_folder(source)
 
-    def put(self, arrays: Arrays) -> str:
+    def put(self, arrays: Arrays, is_update: bool = False) -> str:
         """Stores a blob for the next journal to name, and returns its digest, or "" if empty."""
         if not arrays:
             return ""
-        staged = self.blobs.stage(arrays)
-        self.blobs.publish([staged])
+        staged = self.blobs.stage(arrays, reusable=is_update and self._keeps_spare)
+        self.blobs.publish([staged], durably=False)
+        self._has_new_blobs = True
         return staged.digest
 
     def save(self, journal: Journal, over: bool = False) -> None:
         """Writes the journal, and deletes the blobs that it no longer names."""
         assert self.federation
+        if self._has_new_blobs:
+            sync_folder(self.blobs.folder)
+            self._has_new_blobs = False
         content = asdict(_File(self.federation, self.client, journal, over))
         write_json(self.folder / JOURNAL, FORMAT, content)
         self.journal, self.over = journal, over
         self.blobs.keep_only(journal.digests)
-        if not self._swept:
+        if over or not self._swept:
             self.blobs.drop_staged()
             self._swept = True

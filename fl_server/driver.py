@@ -5,7 +5,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -19,13 +19,13 @@ from fedkeel.tensors.bundles import Arrays
 from fl_server.aggregation.jobs import Aggregation, NotFinite
 from fl_server.core.effects import Effects, Job, Product
 from fl_server.core.federation import Federation, inputs
+from fl_server.settling import Settling
 from fl_server.storage import recovery
 from fl_server.storage.ledger import BLOBS, Ledger
 from fl_server.storage.spool import Spool
 
 log = structlog.get_logger()
 
-TICK_S = 0.1
 SCRUB_S = 3600  # Between checks of the kept models.
 _HELD_BYTES = 32 << 20  # One job's memory for blobs. A blob over its share stays on disk.
 
@@ -50,6 +50,7 @@ class _Step(NamedTuple):
 
     event: Callable[[Federation], Any]
     staged: Sequence[Staged]
+    routine: bool
     answer: asyncio.Future[Any]
 
 
@@ -74,7 +75,7 @@ class Driver:
             self.core = Federation(config, ledger.snapshot(), time.monotonic(), blocked)
         self._folder = folder
         self.blobs = Blobs(folder / BLOBS)
-        self.spool = Spool(folder / "spool")
+        self.spool = Spool(folder / "spool", self.blobs)
         self.finished = asyncio.Event()  # The run is over, and its clients know or are gone.
         self.blobs.drop_staged()
         if self.core.state.run.version >= 0:
@@ -87,6 +88,7 @@ class Driver:
         self._reporter = reporter
         self._steps: list[_Step] = []
         self._has_work = asyncio.Event()
+        self._settling = Settling()
         self._wakers: dict[str, asyncio.Event] = defaultdict(asyncio.Event)
         self._uploading: Counter[int] = Counter()  # The open calls of each task's upload.
         self._jobs: asyncio.Queue[Job] = asyncio.Queue()
@@ -95,13 +97,19 @@ class Driver:
         self._closed = False
 
     async def step(
-        self, event: Callable[[Federation], Answer], staged: Sequence[Staged] = ()
+        self,
+        event: Callable[[Federation], Answer],
+        staged: Sequence[Staged] = (),
+        routine: bool = False,
     ) -> Answer:
-        """Applies an event. Its effects, and the `staged` blobs, are durable when this returns."""
+        """Applies an event. Its effects, and the `staged` blobs, are durable when this returns.
+
+        A `routine` event, such as a heartbeat, makes the core settle only if it has brought news.
+        """
         if self._closed:
             raise NoOpenRun("the run has been closed")
         answer: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
-        self._steps.append(_Step(event, staged, answer))
+        self._steps.append(_Step(event, staged, routine, answer))
         self._has_work.set()
         return await answer
 
@@ -116,11 +124,13 @@ class Driver:
     @contextmanager
     def uploading(self, task: int) -> Iterator[None]:
         """Keeps a task's spooled upload while a call uses it, even if the task ends."""
-        self._uploading += Counter([task])
+        self._uploading[task] += 1
         try:
             yield
         finally:
-            self._uploading -= Counter([task])
+            self._uploading[task] -= 1
+            if not self._uploading[task]:
+                del self._uploading[task]
 
     def fail(self, error: BaseException) -> None:
         """Stops the server, whose disk cannot be trusted to keep what it would acknowledge."""
@@ -139,10 +149,10 @@ class Driver:
                 while self._failure is None:
                     steps, self._steps = self._steps, []
                     self._has_work.clear()
-                    self.core.at(time.monotonic())
                     with method_errors.explained():
+                        self.core.at(time.monotonic())
                         outcomes = [self._apply(step) for step in steps]
-                        effects = self.core.settle()
+                        effects = self._settle_if_due(steps)
                     staged = [blob for step in steps for blob in step.staged]
                     if staged or effects.writes:
                         await loop.run_in_executor(writer, self._store, staged, effects)
@@ -153,14 +163,24 @@ class Driver:
                         pinned = self.core.state.pinned()
                         collecting = loop.run_in_executor(writer, self._collect, pinned, spared)
                         collecting.add_done_callback(self._fail_on_error)
-                    with suppress(TimeoutError):
-                        async with asyncio.timeout(TICK_S):
-                            await self._has_work.wait()
+                    wait_s = self._settling.due_at - time.monotonic()
+                    timer = loop.call_later(max(wait_s, 0.001), self._has_work.set)
+                    await self._has_work.wait()
+                    timer.cancel()
             raise self._failure
         finally:
             for task in background:
                 task.cancel()
             self._close([*steps, *self._steps])
+            self.blobs.drop_spares()
+
+    def _settle_if_due(self, steps: list[_Step]) -> Effects:
+        settling = self._settling
+        settling.has_news |= self.core.has_news or not all(step.routine for step in steps)
+        if time.monotonic() < settling.due_at:
+            return self.core.take_effects()
+        with settling.timed():
+            return self.core.settle()
 
     def _close(self, steps: list[_Step]) -> None:
         """Ends every call that waits for this run, since the server may go on to another."""

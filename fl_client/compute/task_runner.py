@@ -216,7 +216,8 @@ class TaskRunner:
             return Failure(f"{type(error).__name__}; the client's log has the traceback")
         if isinstance(sent, Training):
             put = client_state.folder.put
-            return Trained(put(sent.update), put(sent.personal), sent.loss, sent.reported)
+            update, personal_state = put(sent.update, is_update=True), put(sent.personal)
+            return Trained(update, personal_state, sent.loss, sent.reported)
         if kind is Kind.EVALUATION and trainer.recipe.serving.personal:
             own = trainer.slot.differences_from(shared)
             PersonalModel(client_state.folder.folder).save(work.task.bundles, own)

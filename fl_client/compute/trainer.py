@@ -286,7 +286,9 @@ class Trainer:
             sent[name] = sent[name].astype(DTYPES[expected[name].spec.dtype], copy=False)
         return sent
 
-    def optimiser(self, parameters: list[nn.Parameter], lr: float, recorded: bool = False) -> Stepper:
+    def optimiser(
+        self, parameters: list[nn.Parameter], lr: float, recorded: bool = False
+    ) -> Stepper:
         return self._optimisers.make(parameters, self._app_task(lr), recorded and self.compiles)
 
     def precision(self) -> AbstractContextManager[object]:

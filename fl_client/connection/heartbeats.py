@@ -18,6 +18,7 @@ class LeaseHolder(Protocol):
 
     caller: pb.Caller
     joined: bool
+    is_polling: bool  # In such a way that it needs no heartbeats.
     task: int
 
     def stop_work(self) -> None: ...
@@ -37,6 +38,8 @@ async def keep_beating(link: Link, drivers: Sequence[LeaseHolder]) -> None:
     while True:
         # The jitter keeps devices that started together from staying in step.
         await asyncio.sleep(min(interval, _LONGEST_INTERVAL_S) * random.uniform(0.8, 1))
+        if all(driver.is_polling for driver in drivers):
+            continue
         answer = await link.call(beat)
         interval = max(0.05, answer.interval_s)
         for driver in drivers:

@@ -13,6 +13,7 @@ from fedkeel.process.address import Address
 from fedkeel.protocol import transport
 from fedkeel.protocol.credentials import Credentials
 from fedkeel.protocol.pacing import Pacer
+from fedkeel.v1 import federation_pb2 as pb
 from fedkeel.v1.federation_pb2_grpc import FederationServiceStub
 from fedkeel.v1.identity_pb2_grpc import IdentityServiceStub
 from fl_client.connection import diagnosis
@@ -26,6 +27,10 @@ log = structlog.get_logger()
 
 CALL_S = 60
 FIRST_RETRY_S = 0.1
+_LONGEST_REDIAL_S = 15  # However long the lease is, a fleet soon finds a server that is back.
+_WAITED_RATIO = (
+    10  # A client that the server keeps waiting asks ever more seldom, up to that limit.
+)
 
 Answer = TypeVar("Answer")
 
@@ -33,7 +38,15 @@ _REASONS = {f"REFUSAL_{reason.name}": reason for reason in Reason}
 _TEMPORARY_REFUSALS = (Reason.BUSY, Reason.DAMAGED_TRANSFER)
 # These calls can fill a slow link for minutes, so they have a connection of their own. If they
 # shared one, heartbeats would arrive after the lease had ended, and pings would time out.
-_LARGE_CALLS = ("Join", "Fetch", "SubmitStatistics", "SubmitUpdate", "Exchange")
+_LARGE_CALLS = (
+    "Fetch",
+    "FetchFirst",
+    "SubmitStatistics",
+    "SubmitUpdate",
+    "SubmitWhole",
+    "Exchange",
+)
+_SMALL_BYTES = 1 << 15  # A Join up to this size does not open that connection.
 
 
 class BrokenTransfer(Exception):
@@ -57,11 +70,15 @@ class Stubs:
     Both use the same certificate, or no TLS if `credentials` is None.
     """
 
-    def __init__(self, address: Address, credentials: Credentials | None, name: str | None) -> None:
+    def __init__(
+        self, address: Address, credentials: Credentials | None, name: str | None, ping_s: float
+    ) -> None:
         options: list[tuple[str, int | str]] = [*transport.CLIENT_OPTIONS]
+        options.append(("grpc.keepalive_time_ms", round(1000 * ping_s)))
         # Each client picks its own backoff. gRPC's jitter is too small to keep a fleet that has
         # lost its server from dialling all at once.
-        options.append(("grpc.max_reconnect_backoff_ms", random.randint(1_000, 6_000)))
+        backoff_s = random.uniform(1, min(0.6 * ping_s, _LONGEST_REDIAL_S))
+        options.append(("grpc.max_reconnect_backoff_ms", round(1000 * backoff_s)))
         if address.is_loopback:  # An HTTP proxy cannot reach this machine's loopback ports.
             options.append(("grpc.enable_http_proxy", 0))
         if name:
@@ -75,15 +92,21 @@ class Stubs:
             return grpc.aio.secure_channel(str(address), tls, [*own_options, *options])
 
         control = connect(*transport.CONTROL_OPTIONS)
-        bulk = connect()
+        bulk = connect(*transport.BULK_OPTIONS)
         self._channels = (control, bulk)
         self.federation = cast("FederationServiceAsyncStub", FederationServiceStub(control))
-        bulk_stub = FederationServiceStub(bulk)
+        self._bulk_stub = bulk_stub = cast(
+            "FederationServiceAsyncStub", FederationServiceStub(bulk)
+        )
         for call in _LARGE_CALLS:
             setattr(self.federation, call, getattr(bulk_stub, call))
         self.identity = cast("IdentityServiceAsyncStub", IdentityServiceStub(control))
         # Each call in progress has a deadline here, which `break_off` makes expire.
         self.calls: set[asyncio.Timeout] = set()
+
+    async def join(self, request: pb.JoinRequest) -> None:
+        stub = self.federation if request.ByteSize() <= _SMALL_BYTES else self._bulk_stub
+        await stub.Join(request, timeout=CALL_S)
 
     async def run(self, attempt: Callable[["Stubs"], Awaitable[Answer]]) -> Answer:
         """Makes a call in such a way that `break_off` can fail it."""
@@ -132,10 +155,12 @@ class Link:
         self.download = Pacer(max_download)
         self.address = address
         self.metrics = metrics
-        self.retry_s = 1.0
+        self.retry_s = 1.0  # A quarter of the lease, once the server has said.
+        self.revision = 0  # The server's.
+        self._ping_s: float = min(transport.PING_S)
         self._credentials = credentials
         self._server_name = server_name
-        self._stubs = Stubs(address, credentials, server_name)
+        self._stubs = Stubs(address, credentials, server_name, self._ping_s)
         self._open_stubs = {self._stubs}  # The current stubs, and older ones that still have calls.
         self._ever_reached = False
         # None while the server answers. Otherwise the explanation last logged, which may be "".
@@ -143,6 +168,29 @@ class Link:
 
     async def close(self) -> None:
         await self._stubs.close()
+
+    async def keep_pace(self, run: pb.DescribeResponse) -> None:
+        """Takes up the pace that suits the run's lease. A new one for pings needs a new dial."""
+        self.retry_s, self.revision = max(FIRST_RETRY_S, run.retry_s), run.revision
+        least, most = transport.PING_S
+        ping_s = min(max(self.retry_s, least), most) if self.revision >= 2 else least
+        if ping_s != self._ping_s:
+            self._ping_s = ping_s
+            await self._close_if_unused(self._dial_again())
+
+    @property
+    def poll_s(self) -> float:
+        """How long a poll that renews the lease may wait, or 0 if the server has no such poll.
+
+        During an outage it is short, so that its answer soon shows that the server is back.
+        """
+        if self.revision < 2:
+            return 0
+        return (
+            FIRST_RETRY_S
+            if self._trouble is not None
+            else min(2 * self.retry_s, transport.LONGEST_POLL_S)
+        )
 
     async def switch(self, credentials: Credentials) -> None:
         """Uses this certificate for new calls. Calls in progress finish under the old one."""
@@ -152,7 +200,7 @@ class Link:
     def _dial_again(self) -> Stubs:
         """Opens new connections for later calls, and returns the stubs that were in use."""
         old = self._stubs
-        self._stubs = Stubs(self.address, self._credentials, self._server_name)
+        self._stubs = Stubs(self.address, self._credentials, self._server_name, self._ping_s)
         self._open_stubs.add(self._stubs)
         return old
 
@@ -182,12 +230,15 @@ class Link:
 
         Raises Refusal if the server refuses it for good, and UserError if it can never succeed.
         """
-        longest_wait_s = FIRST_RETRY_S
+        longest_wait_s, waited_s = FIRST_RETRY_S, 0.0
         while True:
+            limit_s = min(self.retry_s, _LONGEST_REDIAL_S)
             try:
                 answer = await self.once(attempt)
             except grpc.aio.AioRpcError as error:
                 self._log_trouble(self._explain_or_raise(error), error.details() or "")
+                if _refusal_in(error):
+                    limit_s = max(self.retry_s, min(waited_s / _WAITED_RATIO, _LONGEST_REDIAL_S))
             except BrokenTransfer:
                 pass
             else:
@@ -199,8 +250,8 @@ class Link:
                 self._trouble = None
                 return answer
             self.metrics.retries.inc()
-            await asyncio.sleep(random.uniform(0, longest_wait_s))
-            longest_wait_s = min(2 * longest_wait_s, self.retry_s)
+            await asyncio.sleep(wait_s := random.uniform(0, longest_wait_s))
+            longest_wait_s, waited_s = min(2 * longest_wait_s, limit_s), waited_s + wait_s
 
     def _explain_or_raise(self, error: grpc.aio.AioRpcError) -> str:
         """Returns an explanation, or "", if the call is worth repeating. Otherwise it raises."""

@@ -21,6 +21,7 @@ from fedkeel.tensors.manifest import MAX_MODEL_BYTES, Manifest, Role
 from fedkeel.tensors.moments import Statistics
 from fedkeel.tensors.packing import unpacked
 from fedkeel.v1 import federation_pb2 as pb
+from fedkeel.v1 import tensor_pb2
 from fl_client.connection.link import CALL_S, BrokenTransfer, Link, Stubs
 from fl_client.core import Upload
 
@@ -37,45 +38,75 @@ class DamagedDownload(Exception):
     """A bundle from the server does not match its description or its digest."""
 
 
-async def fetch(link: Link, caller: pb.Caller, digest: str) -> dict[str, Array]:
-    """Downloads a bundle, checks it against its digest, and returns its tensors."""
-    data = memoryview(b"")
-    hasher = blake3()
-    received = 0
-    tries = itertools.count()
+class _Download:
+    """The part of a bundle that has arrived."""
 
-    async def attempt(stubs: Stubs) -> Layout:
-        nonlocal data, hasher, received
-        layout = None
-        retry = next(tries) > 0
-        request = pb.FetchRequest(caller=caller, digest=digest, offset=received, retry=retry)
+    def __init__(self, link: Link, caller: pb.Caller, digest: str) -> None:
+        self._link = link
+        self._caller = caller
+        self._digest = digest
+        self._layout: Layout | None = None
+        self._data = memoryview(b"")
+        self._hasher = blake3()
+        self._received = 0
+        self._tries = itertools.count()
+
+    async def attempt(self, stubs: Stubs) -> None:
+        """Fetches the rest, or raises."""
+        link, retry = self._link, next(self._tries) > 0
+        if link.revision >= 2 and not (retry or link.download.rate):
+            asked = pb.FetchFirstRequest(caller=self._caller, digest=self._digest)
+            first = await stubs.federation.FetchFirst(asked)
+            self._describe(first.bundle)
+            self._add(first.data)
+            if self._received == len(self._data):
+                return
+        request = pb.FetchRequest(
+            caller=self._caller, digest=self._digest, offset=self._received, retry=retry
+        )
         # Only the sender can keep the link itself to a rate, since gRPC reads far ahead.
         request.bytes_per_second = link.download.rate or 0
         async for part in stubs.federation.Fetch(request):
             if part.HasField("bundle"):
-                layout = wire.read_layout(part.bundle)
-                if received == 0 and layout.size <= MAX_MODEL_BYTES:
-                    data = np.empty(layout.size, np.uint8).data
-                    hasher = blake3(layout.header)
+                self._describe(part.bundle)
                 continue
-            chunk = part.chunk.data
-            end = received + len(chunk)
-            # The sizes differ if the bundle is over the limit, or a retry describes it differently.
-            if not layout or layout.size != len(data) or not chunk or end > len(data):
-                raise DamagedDownload(f"bundle {digest} does not fit its description")
-            data[received:end] = chunk
-            hasher.update(chunk)  # This is quick while the chunk is still in the CPU's cache.
-            received = end
-            link.metrics.bytes.labels("received").inc(len(chunk))
+            if not (chunk := part.chunk.data):
+                raise self._misfit()
+            self._add(chunk)
             await link.download.admit(len(chunk))  # In case the server is too old to hold back.
-        if layout is None or received < layout.size:
+        if self._layout is None or self._received < self._layout.size:
             raise BrokenTransfer
-        return layout
 
-    layout = await link.call(attempt)
-    if hasher.hexdigest() != digest:
-        raise DamagedDownload(f"bundle {digest} does not match its digest")
-    return layout.view(data)
+    def _describe(self, bundle: tensor_pb2.Bundle) -> None:
+        self._layout = layout = wire.read_layout(bundle)
+        if self._received == 0 and layout.size <= MAX_MODEL_BYTES:
+            self._data = np.empty(layout.size, np.uint8).data
+            self._hasher = blake3(layout.header)
+
+    def _add(self, chunk: bytes) -> None:
+        end = self._received + len(chunk)
+        # The sizes differ if the bundle is over the limit, or a retry describes it differently.
+        if not self._layout or self._layout.size != len(self._data) or end > len(self._data):
+            raise self._misfit()
+        self._data[self._received : end] = chunk
+        self._hasher.update(chunk)  # This is quick while the chunk is still in the CPU's cache.
+        self._received = end
+        self._link.metrics.bytes.labels("received").inc(len(chunk))
+
+    def _misfit(self) -> DamagedDownload:
+        return DamagedDownload(f"bundle {self._digest} does not fit its description")
+
+    def tensors(self) -> dict[str, Array]:
+        if self._layout is None or self._hasher.hexdigest() != self._digest:
+            raise DamagedDownload(f"bundle {self._digest} does not match its digest")
+        return self._layout.view(self._data)
+
+
+async def fetch(link: Link, caller: pb.Caller, digest: str) -> dict[str, Array]:
+    """Downloads a bundle, checks it against its digest, and returns its tensors."""
+    download = _Download(link, caller, digest)
+    await link.call(download.attempt)
+    return download.tensors()
 
 
 class Bundles:
@@ -223,18 +254,24 @@ async def upload_score(link: Link, caller: pb.Caller, task: int, score: Score) -
 
 async def upload_statistics(
     link: Link, caller: pb.Caller, task: int, statistics: Statistics
-) -> None:
-    """Sends statistics in one message, which saves a round trip, or in chunks if they are large."""
+) -> pb.PollResponse | None:
+    """Sends statistics in one message, which saves a round trip, or in chunks if they are large.
+
+    Returns the answer to the next poll, if the server has sent that along.
+    """
     channels = (len(layer.mean) for layer in statistics.layers.values())
     if wire.statistics_bytes(channels) > link.upload.chunk_bytes:
         source = await asyncio.to_thread(_InMemory, statistics.to_arrays())
         await _upload(link, pb.Offer(caller=caller, task=task, statistics=True), lambda _: source)
-        return
+        return None
     message = wire.statistics_message(statistics)
     request = pb.SubmitStatisticsRequest(caller=caller, task=task, statistics=message)
     await link.upload.admit(message.ByteSize())
-    await link.call(lambda stubs: stubs.federation.SubmitStatistics(request, timeout=CALL_S))
+    answer = await link.call(
+        lambda stubs: stubs.federation.SubmitStatistics(request, timeout=CALL_S)
+    )
     link.metrics.bytes.labels("sent").inc(message.ByteSize())
+    return answer.next if answer.HasField("next") else None
 
 
 async def _upload(link: Link, offer: pb.Offer, open_source: Callable[[bool], Source]) -> None:
@@ -253,6 +290,11 @@ async def _upload(link: Link, offer: pb.Offer, open_source: Callable[[bool], Sou
         source, first_chunk = await asyncio.to_thread(open_and_read_first_chunk, retry)
         offer.bundle.CopyFrom(wire.bundle_message(source.layout, source.digest))
         size = source.layout.size
+        if link.revision >= 2 and not retry and size <= link.upload.chunk_bytes:
+            await link.upload.admit(size)
+            await stubs.federation.SubmitWhole(pb.SubmitWholeRequest(offer=offer, data=first_chunk))
+            link.metrics.bytes.labels("sent").inc(size)
+            return
         # The server answers the offer with the offset from which it needs the bytes.
         start: asyncio.Future[int] = asyncio.get_running_loop().create_future()
 

@@ -10,7 +10,7 @@ from fedkeel.protocol import wire
 from fedkeel.settings.config import Recipe
 from fedkeel.v1 import federation_pb2 as pb
 from fl_client import watchdog
-from fl_client.connection.link import CALL_S, FIRST_RETRY_S, Link
+from fl_client.connection.link import CALL_S, Link
 
 
 class Description(NamedTuple):
@@ -42,7 +42,7 @@ async def describe(link: Link) -> Description:
     """Asks for the present run, and waits while a standing server has none."""
     request = pb.DescribeRequest(protocol=wire.PROTOCOL)
     answer = await link.call(lambda stubs: stubs.federation.Describe(request, timeout=CALL_S))
-    link.retry_s = max(FIRST_RETRY_S, answer.retry_s)
+    await link.keep_pace(answer)
     if not re.fullmatch("[0-9a-f]{1,64}", answer.federation):
         raise UserError(f"{link.address} gave no valid federation id; check --server")
     patience_s = watchdog.patience_for(answer.deadline_s)

@@ -14,7 +14,7 @@ from fedkeel.v1 import federation_pb2 as pb
 from fl_client.connection.link import CALL_S, Link, Stubs
 from fl_client.driver import SettingsChanged
 
-_LONGEST_INTERVAL_S = 20
+_LONGEST_INTERVAL_S = 75
 _LAST_WORD_S = 3
 
 

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar, cast
 
+from fedkeel.protocol import wire
 from fedkeel.tensors.blobs import Blob, Blobs
 from fedkeel.v1 import federation_pb2 as pb
 
@@ -17,10 +18,20 @@ class Downloads:
 
     def __init__(self, blobs: Blobs) -> None:
         self._blobs = blobs
-        self._recent: dict[Hashable, asyncio.Task[Any]] = {}  # Oldest first.
+        self._recent: dict[Hashable, asyncio.Future[Any]] = {}  # Oldest first.
 
     async def open(self, digest: str) -> Blob:
         return await self._shared(digest, lambda: self._blobs.open(digest))
+
+    async def first(self, digest: str) -> tuple[pb.FetchFirstResponse, int]:
+        """Returns the start of a blob, and how many bytes of data that has."""
+
+        def read() -> tuple[pb.FetchFirstResponse, int]:
+            blob = self._blobs.open(digest)
+            bundle, data = wire.bundle_message(blob.layout, digest), blob.read(0, wire.CHUNK_BYTES)
+            return pb.FetchFirstResponse(bundle=bundle, data=data), len(data)
+
+        return await self._shared((digest, "first"), read)
 
     async def chunk(self, blob: Blob, offset: int, length: int) -> pb.FetchResponse:
         def read() -> pb.FetchResponse:
@@ -40,7 +51,7 @@ class Downloads:
         if key not in self._recent:
             if len(self._recent) >= _KEPT:
                 del self._recent[next(iter(self._recent))]
-            self._recent[key] = asyncio.create_task(asyncio.to_thread(work))
+            self._recent[key] = asyncio.get_running_loop().run_in_executor(None, work)
         try:
             return cast(Result, await asyncio.shield(self._recent[key]))
         except Exception:

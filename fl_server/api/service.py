@@ -1,8 +1,9 @@
 """The gRPC service: turns calls into events for the driver."""
 
 import asyncio
+import random
 from collections.abc import AsyncIterator
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 
 import structlog
 
@@ -32,6 +33,7 @@ from fl_server.core.federation import Claim, Federation
 from fl_server.core.records import Excuse, Standing
 from fl_server.core.training.exchange import Average, Part
 from fl_server.driver import Driver
+from fl_server.identity.revocations import Peer
 from fl_server.monitoring.fleet_view import FleetView
 from fl_server.monitoring.metrics import Metrics
 
@@ -41,10 +43,10 @@ OFFER_S = 30  # How long an upload may take to send its first message.
 MAX_REASON = 300  # Characters that are kept of why a client's task failed, or why it stays away.
 
 
-async def _wait_for_news(news: asyncio.Event) -> None:
+async def _wait_for_news(news: asyncio.Event, wait_s: float = transport.POLL_S) -> None:
     """Returns when there is news, or when a long poll must be answered anyway."""
     with suppress(TimeoutError):
-        async with asyncio.timeout(transport.POLL_S):
+        async with asyncio.timeout(wait_s):
             await news.wait()
 
 
@@ -80,6 +82,7 @@ class Service(FederationServiceServicer):
             retry_s=self._config.round.lease_s / 4,
             deadline_s=self._config.round.deadline_s,
             running=not self._driver.core.over,
+            revision=wire.REVISION,
         )
 
     async def Join(self, request: pb.JoinRequest, context: Context) -> pb.JoinResponse:
@@ -134,35 +137,69 @@ class Service(FederationServiceServicer):
 
     async def Poll(self, request: pb.PollRequest, context: Context) -> pb.PollResponse:
         driver, wants_model = self._driver, request.HasField("served_version")
-        async with self._authoriser.calling(context, request.caller) as caller:
+        async with self._authoriser.admitting(context, request.caller.client) as peer:
+            caller = self._authoriser.caller(request.caller, peer)
             spend = privacy_validation.checked_spend(request.spend)
 
             def poll(core: Federation) -> tuple[PollAnswer, asyncio.Event]:
                 """Takes the waker with the answer, so that no news falls between them."""
                 core.report_spend(caller, spend)
+                if request.HasField("vitals"):
+                    self._note_vitals(caller.client, request.vitals, peer)
                 return core.poll(caller, wants_model), driver.waker(caller.client)
 
-            poll_answer, news = await driver.step(poll)
+            poll_answer, news = await driver.step(poll, routine=True)
             has_verdict = poll_answer.undecided_task != request.undecided_task
             served = poll_answer.served
             has_model = served is not None and served.version != request.served_version
             if not (poll_answer.task or poll_answer.over or has_verdict or has_model):
-                await _wait_for_news(news)
-                poll_answer = await driver.step(lambda core: core.poll_answer(caller))
+                await _wait_for_news(news, self._poll_s(request.wait_s))
+                poll_answer = await driver.step(lambda core: core.poll_answer(caller), routine=True)
+        return self._poll_response(poll_answer)
+
+    def _poll_s(self, asked_s: float) -> float:
+        """Returns how long to hold a poll. The jitter spreads a fleet that came all at once."""
+        if not asked_s > 0:
+            return transport.POLL_S
+        longest = min(asked_s, self._config.round.lease_s / 2, transport.LONGEST_POLL_S)
+        return longest * random.uniform(0.6, 1)
+
+    def _poll_response(self, poll_answer: PollAnswer) -> pb.PollResponse:
         message = wire.poll_answer_message(poll_answer)
         message.settings_digest = self._settings_digest
         return message
 
-    async def Fetch(self, request: pb.FetchRequest, context: Context) -> None:  # type: ignore[override]
-        async with self._authoriser.calling(context, request.caller) as caller:
-            await self._driver.step(lambda core: core.check_fetch(caller, request.digest))
+    def _note_vitals(self, client: str, vitals: pb.Vitals, peer: Peer | None) -> None:
+        device = self._view.devices[client]
+        device.vitals = _plausible_vitals(vitals)
+        device.certificate_expiry = peer.certificate.not_valid_after_utc.timestamp() if peer else 0
+
+    @asynccontextmanager
+    async def _fetching(
+        self, context: Context, given: pb.Caller, digest: str
+    ) -> AsyncIterator[None]:
+        """Admits a download, and goes on without its blob if that turns out to be damaged."""
+        async with self._authoriser.calling(context, given) as caller:
+            await self._driver.step(lambda core: core.check_fetch(caller, digest), routine=True)
             try:
-                await self._send(request, context)
+                yield
             except DamagedBlob:
                 # If the task has ended meanwhile, the blob was rightly deleted, and this refuses.
-                await self._driver.step(lambda core: core.check_fetch(caller, request.digest))
-                await self._driver.lose(request.digest)
+                await self._driver.step(lambda core: core.check_fetch(caller, digest))
+                await self._driver.lose(digest)
                 raise Refusal(Reason.UNKNOWN_DIGEST, "that bundle was lost; poll") from None
+
+    async def FetchFirst(
+        self, request: pb.FetchFirstRequest, context: Context
+    ) -> pb.FetchFirstResponse:
+        async with self._fetching(context, request.caller, request.digest):
+            response, size = await self._downloads.first(request.digest)
+        self._metrics.bytes.labels("sent").inc(size)
+        return response
+
+    async def Fetch(self, request: pb.FetchRequest, context: Context) -> None:  # type: ignore[override]
+        async with self._fetching(context, request.caller, request.digest):
+            await self._send(request, context)
 
     async def _send(self, request: pb.FetchRequest, context: Context) -> None:
         blob = await self._downloads.open(request.digest)
@@ -183,7 +220,10 @@ class Service(FederationServiceServicer):
         async with self._authoriser.calling(context, request.caller) as caller:
             self._metrics.bytes.labels("received").inc(request.statistics.ByteSize())
             await submit(self._driver, caller, MomentsSubmission(self._driver, request))
-        return pb.SubmitStatisticsResponse()
+            answer = await self._driver.step(lambda core: core.poll_answer(caller), routine=True)
+        return pb.SubmitStatisticsResponse(
+            next=self._poll_response(answer) if answer.task else None
+        )
 
     async def SubmitUpdate(  # type: ignore[override]
         self, requests: AsyncIterator[pb.SubmitUpdateRequest], context: Context
@@ -205,6 +245,13 @@ class Service(FederationServiceServicer):
 
             caller = authoriser.caller(first.offer.caller, peer)
             await self._uploads.receive(caller, first.offer, chunks(), context.write)
+
+    async def SubmitWhole(
+        self, request: pb.SubmitWholeRequest, context: Context
+    ) -> pb.SubmitWholeResponse:
+        async with self._authoriser.calling(context, request.offer.caller) as caller:
+            await self._uploads.receive_whole(caller, request.offer, request.data)
+        return pb.SubmitWholeResponse()
 
     async def Exchange(self, request: pb.ExchangeRequest, context: Context) -> pb.ExchangeResponse:
         driver = self._driver
@@ -260,19 +307,15 @@ class Service(FederationServiceServicer):
                 for pulse in request.pulses
             ]
 
-            vitals = _plausible_vitals(request.vitals)
-            expiry = peer.certificate.not_valid_after_utc.timestamp() if peer else 0
-
             def renew(core: Federation) -> None:
                 for caller, task in pulses:
                     with suppress(Refusal):
                         is_wanted = core.heartbeat(caller, task)
                         if task and not is_wanted:
                             response.ended_tasks.append(task)
-                        device = self._view.devices[caller.client]
-                        device.vitals, device.certificate_expiry = vitals, expiry
+                        self._note_vitals(caller.client, request.vitals, peer)
 
-            await self._driver.step(renew)
+            await self._driver.step(renew, routine=True)
         return response
 
     async def Leave(self, request: pb.LeaveRequest, context: Context) -> pb.LeaveResponse:
@@ -286,7 +329,7 @@ class Service(FederationServiceServicer):
             standing = Standing.UNFIT if request.unfit else Standing.UNAVAILABLE
             excuse = Excuse(standing, one_line(request.reason[:MAX_REASON])[:MAX_REASON])
             is_news, over = await self._driver.step(
-                lambda core: (core.excuse(caller, excuse), core.over)
+                lambda core: (core.excuse(caller, excuse), core.over), routine=True
             )
         if is_news and request.unfit:
             log.warning("client sits this run out", client=caller.client, why=excuse.why)

@@ -59,7 +59,7 @@ async def submit(driver: Driver, caller: Caller, submission: Submission) -> bool
             staged,
         )
 
-    task = await driver.step(lambda core: core.admit(caller, claim))
+    task = await driver.step(lambda core: core.admit(caller, claim), routine=True)
     if task is None:  # It is a repeat, whose first answer was lost.
         return True
     async with ending_task_if_invalid(driver, caller, claim):

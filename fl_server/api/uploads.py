@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+from abc import abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import Any, NamedTuple
@@ -25,6 +26,7 @@ from fl_server.core.federation import Caller, Claim
 from fl_server.core.records import Task
 from fl_server.driver import Driver
 from fl_server.monitoring.metrics import Metrics
+from fl_server.storage.spool import damaged_transfer
 
 log = structlog.get_logger()
 
@@ -66,23 +68,13 @@ def _expected(
 
 
 class _Upload(Submission):
-    """One call's attempt at an upload, which goes on from the bytes that earlier calls left."""
+    """What the two forms of an upload share: the offer, and the checks."""
 
-    def __init__(
-        self,
-        driver: Driver,
-        metrics: Metrics,
-        offer: pb.Offer,
-        chunks: AsyncIterator[tensor_pb2.Chunk],
-        answer: Answer,
-    ) -> None:
+    def __init__(self, driver: Driver, metrics: Metrics, offer: pb.Offer) -> None:
         self._driver = driver
         self._metrics = metrics
         self._offer = offer
-        self._chunks = chunks
-        self._answer = answer
         self._digest = offer.bundle.digest
-        self._last_chunk = b""
         self._form = ""  # Of a masked bundle. Only those of one form can be added up.
         self.note = ""  # What the client says of the first weights, once those have passed.
         self._score = wire.read_score(offer.score) if offer.HasField("score") else None
@@ -93,44 +85,18 @@ class _Upload(Submission):
         else:
             self.claim = Claim(offer.task, Kind.TRAINING, self._digest, offer.version)
 
-    async def transfer(self, task: Task) -> bool:
-        """Checks the offer, tells the client where to go on from, and spools its chunks."""
-        spool = self._driver.spool
-        self._expected = self._check_offer(task)
-        layout = self._expected.layout
-        self._path, offset = await uninterrupted(
-            asyncio.to_thread(spool.begin, task.id, self._digest, layout)
-        )
-        await self._answer(pb.SubmitUpdateResponse(offset=offset))
-        async for chunk in self._chunks:
-            data = chunk.data
-            if chunk.offset != offset or not 0 < len(data) <= wire.CHUNK_BYTES:
-                raise invalid(f"expected a chunk of at most 1 MiB at offset {offset}")
-            offset += len(data)
-            if offset > layout.size:
-                raise invalid(f"the upload is longer than its {layout.size} bytes")
-            if offset < layout.size:
-                await uninterrupted(asyncio.to_thread(spool.append, self._path, data))
-            else:  # `check` writes it, which saves one trip to a thread.
-                self._last_chunk = data
-            self._metrics.bytes.labels("received").inc(len(data))
-        return offset == layout.size
+    @abstractmethod
+    def _check_and_stage(self, reusable: bool) -> tuple[Staged, float | None]:
+        """Checks the data against its digest, and then its values. Runs in a thread."""
 
     async def check(self, task: Task) -> Checked:
-        checked = await asyncio.to_thread(self._check_spooled)
+        # Only jobs read an update. First weights may be a version's blob too.
+        blob, length = await asyncio.to_thread(self._check_and_stage, task.kind is Kind.TRAINING)
         if task.kind is Kind.INITIAL:
             self.note = self._offer.note
-        return checked
-
-    def _check_spooled(self) -> Checked:
-        spool = self._driver.spool
-        spool.append(self._path, self._last_chunk)
-        arrays = spool.finish(self._path, self._digest).held(wire.CHUNK_BYTES)
-        length = self._expected.check(arrays) or 0.0
-        blob = self._driver.blobs.adopt(Staged(self._path, self._digest))
         loss = None if self._offer.without_loss else self._offer.loss
         reported = dict(sorted(self._offer.reported.items()))
-        return Checked(blob, loss, length, self._score, reported, self._form)
+        return Checked(blob, loss, length or 0.0, self._score, reported, self._form)
 
     def _check_offer(self, task: Task) -> _Expected:
         """Refuses what can be refused before any bytes come, and returns what they must be."""
@@ -144,15 +110,15 @@ class _Upload(Submission):
         if self._score:
             score_validation.check_score(self._score, task.samples)
         score_validation.check_figures(offer.reported)
-        required = len(_expected(task, Layout(()), manifest, config, self._score).layout.specs)
-        validation.check_count(
-            "tensors", len(offer.bundle.tensors), required + len(manifest.entries)
-        )
+        expected = _expected(task, Layout(()), manifest, config, self._score)
+        most = len(expected.layout.specs) + len(manifest.entries)
+        validation.check_count("tensors", len(offer.bundle.tensors), most)
         offered = wire.read_layout(offer.bundle)
-        expected = _expected(task, offered, manifest, config, self._score)
-        validation.check_layout(offered, expected.layout)
+        if task.kind is not Kind.TRAINING or offered.specs != expected.layout.specs:
+            expected = _expected(task, offered, manifest, config, self._score)
+            validation.check_layout(offered, expected.layout)
         validation.check_loss(offer.loss)
-        return expected
+        return expected._replace(layout=offered)  # It is the same, and has its header cached.
 
     def _check_masked_offer(self, task: Task) -> _Expected:
         core = self._driver.core
@@ -162,6 +128,80 @@ class _Upload(Submission):
         validation.check_layout(offered, layout)
         self._score, self._form = None, hashlib.sha256(layout.header).hexdigest()[:16]
         return _Expected(layout, lambda arrays: None)
+
+
+class _WholeUpload(_Upload):
+    """An upload that has come in one message."""
+
+    def __init__(self, driver: Driver, metrics: Metrics, offer: pb.Offer, data: bytes) -> None:
+        super().__init__(driver, metrics, offer)
+        self._data = data
+
+    async def transfer(self, task: Task) -> bool:
+        self._expected = self._check_offer(task)
+        size = self._expected.layout.size
+        if not len(self._data) == size <= wire.CHUNK_BYTES:
+            raise invalid(f"expected all {size} bytes, and at most 1 MiB")
+        self._metrics.bytes.labels("received").inc(size)
+        return True
+
+    def _check_and_stage(self, reusable: bool) -> tuple[Staged, float | None]:
+        arrays = self._expected.layout.view(self._data)
+        blob = self._driver.blobs.stage(arrays, reusable)
+        try:
+            if blob.digest != self._digest:
+                raise damaged_transfer()
+            return blob, self._expected.check(arrays)
+        except Refusal:
+            blob.path.unlink()
+            raise
+
+
+class _StreamedUpload(_Upload):
+    """One call's attempt at an upload, which goes on from the bytes that earlier calls left."""
+
+    def __init__(
+        self,
+        driver: Driver,
+        metrics: Metrics,
+        offer: pb.Offer,
+        chunks: AsyncIterator[tensor_pb2.Chunk],
+        answer: Answer,
+    ) -> None:
+        super().__init__(driver, metrics, offer)
+        self._chunks = chunks
+        self._answer = answer
+        self._last_chunk = b""
+
+    async def transfer(self, task: Task) -> bool:
+        """Checks the offer, tells the client where to go on from, and spools its chunks."""
+        self._expected = self._check_offer(task)
+        layout, reusable = self._expected.layout, task.kind is Kind.TRAINING
+        self._file = await uninterrupted(
+            asyncio.to_thread(self._driver.spool.begin, task.id, self._digest, layout, reusable)
+        )
+        offset = self._file.received
+        await self._answer(pb.SubmitUpdateResponse(offset=offset))
+        async for chunk in self._chunks:
+            data = chunk.data
+            if chunk.offset != offset or not 0 < len(data) <= wire.CHUNK_BYTES:
+                raise invalid(f"expected a chunk of at most 1 MiB at offset {offset}")
+            offset += len(data)
+            if offset > layout.size:
+                raise invalid(f"the upload is longer than its {layout.size} bytes")
+            if offset < layout.size:
+                loop = asyncio.get_running_loop()
+                await uninterrupted(loop.run_in_executor(None, self._file.append, data))
+            else:  # `check` writes it, which saves one trip to a thread.
+                self._last_chunk = data
+            self._metrics.bytes.labels("received").inc(len(data))
+        return offset == layout.size
+
+    def _check_and_stage(self, reusable: bool) -> tuple[Staged, float | None]:
+        self._file.append(self._last_chunk)
+        blob = self._file.finish()
+        length = self._expected.check(blob.held(wire.CHUNK_BYTES))
+        return self._driver.blobs.adopt(Staged(blob.path, self._digest, reusable)), length
 
 
 class Uploads:
@@ -181,16 +221,24 @@ class Uploads:
         answer: Answer,
     ) -> None:
         """Acknowledges an upload once it is durable. If it breaks off, its bytes stay spooled."""
-        upload = _Upload(self._driver, self._metrics, offer, chunks, answer)
-        if offer.task in self._calls:  # Only the task's own client may take it over.
-            await self._driver.step(lambda core: core.admit(caller, upload.claim))
-        async with self._as_only_call(offer.task):
-            is_durable = await submit(self._driver, caller, upload)
-        if is_durable:
-            if upload.note:
-                note = one_line(upload.note[:MAX_NOTE])
-                log.info("first weights loaded", client=caller.client, note=note)
+        upload = _StreamedUpload(self._driver, self._metrics, offer, chunks, answer)
+        if await self._submit(caller, upload):
             await answer(pb.SubmitUpdateResponse(acknowledged=True))
+
+    async def receive_whole(self, caller: Caller, offer: pb.Offer, data: bytes) -> None:
+        """Returns once an upload that came in one message is durable."""
+        await self._submit(caller, _WholeUpload(self._driver, self._metrics, offer, data))
+
+    async def _submit(self, caller: Caller, upload: _Upload) -> bool:
+        task = upload.claim.task
+        if task in self._calls:  # Only the task's own client may take it over.
+            await self._driver.step(lambda core: core.admit(caller, upload.claim))
+        async with self._as_only_call(task):
+            is_durable = await submit(self._driver, caller, upload)
+        if is_durable and upload.note:
+            note = one_line(upload.note[:MAX_NOTE])
+            log.info("first weights loaded", client=caller.client, note=note)
+        return is_durable
 
     @asynccontextmanager
     async def _as_only_call(self, task: int) -> AsyncIterator[None]:

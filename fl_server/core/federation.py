@@ -89,7 +89,8 @@ class Federation:
     """The whole core. Give it the time with `at`, then events, then call `settle`.
 
     An event returns its answer or raises a Refusal. Neither may be sent before the effects that
-    `settle` returns are stored. `blocked` names the devices that were blocked in earlier runs.
+    `settle` or `take_effects` returns are stored. `blocked` names the devices that were blocked in
+    earlier runs.
     """
 
     def __init__(
@@ -163,8 +164,18 @@ class Federation:
         is_idle = self.over or state.run.paused or self.awaits_unavailable
         if is_idle or self._aged_version != state.run.version:
             self._aged_version, self._aged_since = state.run.version, state.now
-        effects, state.effects = state.effects, Effects()
+        self.fleet.has_changed = False
+        return self.take_effects()
+
+    def take_effects(self) -> Effects:
+        """Returns the effects of the events so far, and leaves what they allow to `settle`."""
+        effects, self.state.effects = self.state.effects, Effects()
         return effects
+
+    @property
+    def has_news(self) -> bool:
+        """Whether the events since `settle` have changed a record, or who can be given work."""
+        return self.state.effects.writes or self.fleet.has_changed
 
     def _note_wait_for_unavailable(self) -> None:
         only_evaluates = self.rounds.finished or self.evaluations.holds_rounds
@@ -213,9 +224,9 @@ class Federation:
             return Phase.AGGREGATION
         if self.state.run.paused:
             return Phase.PAUSED
-        if self.rounds.cohort.working(Kind.STATISTICS):
+        if self.rounds.cohort.count_working(Kind.STATISTICS):
             return Phase.STATISTICS
-        return Phase.TRAINING if self.rounds.cohort.working(Kind.TRAINING) else Phase.WAITING
+        return Phase.TRAINING if self.rounds.cohort.count_working(Kind.TRAINING) else Phase.WAITING
 
     def start_from(self, stock: str) -> None:
         """Has version 0 made from the blob `stock`, which holds the tensors of `model.weights`."""

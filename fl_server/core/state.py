@@ -10,6 +10,7 @@ from fl_server.core.effects import Bounded, Effects, Moved
 from fl_server.core.records import MOVES, Client, Lane, Run, Snapshot, Status, Stop, Task, Version
 from fl_server.core.scoring.criterion import Criterion
 from fl_server.core.scoring.ranking import Ranking, stand_ins
+from fl_server.core.task_index import TaskIndex
 
 REMEMBERED_TASKS = 4  # Per client, besides its last applied: a repeat gets the same answer.
 KEPT_VERSIONS = 3
@@ -41,10 +42,12 @@ class RunState:
             self.save(self.run)
         self.live: dict[int, Task] = {}  # Tasks whose status is not final, oldest first.
         self.tasks_of: dict[str, dict[int, Task]] = defaultdict(dict)
+        self._index = TaskIndex()
         for task in sorted(snapshot.tasks, key=lambda task: task.id):
             self.tasks_of[task.client][task.id] = task
             if task.status in MOVES:
                 self.live[task.id] = task
+                self._index.add(task)
         self.issued_at = dict.fromkeys(self.live, now)
         # By client, the bundles of the served model that it is downloading. This is not stored.
         self.downloads: dict[str, list[str]] = {}
@@ -108,16 +111,18 @@ class RunState:
         self.effects.clients |= dict.fromkeys(self.clients)
         for tasks in self.tasks_of.values():
             self.effects.tasks |= dict.fromkeys(tasks)
-        for table in (self.clients, self.tasks_of, self.live, self.issued_at):
+        for table in (self.clients, self.tasks_of, self.live, self._index, self.issued_at):
             table.clear()
 
     def select(self, lane: Lane, *statuses: Status, kind: Kind | None = None) -> list[Task]:
         """Returns a lane's live tasks that have one of these statuses, oldest first."""
-        return [
-            task
-            for task in self.live.values()
-            if task.status in statuses and task.lane is lane and kind in (None, task.kind)
-        ]
+        return self._index.select(lane, statuses, kind)
+
+    def count(
+        self, lane: Lane, *statuses: Status, kind: Kind | None = None, version: int | None = None
+    ) -> int:
+        """Returns how many such tasks there are, in a time that does not depend on that."""
+        return self._index.count(lane, statuses, kind, version)
 
     def received(self, lane: Lane, kind: Kind) -> list[Task]:
         """Returns the tasks whose results wait to be used, sorted by client."""
@@ -140,6 +145,7 @@ class RunState:
         )
         self.run.next_task += 1
         self.live[task.id] = self.tasks_of[client.name][task.id] = task
+        self._index.add(task)
         self.issued_at[task.id] = self.now
         self.save(self.run)
         self.save(task)
@@ -150,7 +156,10 @@ class RunState:
         """Gives a task its next status, which must be one that `MOVES` allows."""
         if status not in MOVES.get(task.status, ()):
             raise AssertionError(f"task {task.id} cannot go from {task.status} to {status}")
+        self._index.remove(task)
         task.status = status
+        if status in MOVES:
+            self._index.add(task)
         self.save(task)
         self.effects.woken.add(task.client)
         if status in (Status.OPEN, Status.LATE):

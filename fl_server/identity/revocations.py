@@ -1,12 +1,13 @@
 """Records the names that were invited or revoked, and checks callers' certificates against them.
 
 Each device's and operator's name has a file in `names/`. Commands write these while the server
-runs, and the server reads the caller's on every call.
+runs, and the server looks at the caller's on every call, and reads it again if it has changed.
 """
 
 import hashlib
 import os
 import secrets
+import time
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
@@ -30,6 +31,7 @@ log = structlog.get_logger()
 
 FORMAT = 3
 NAMES = "names"
+_SETTLED_S = 3
 _REMEDY = "mend the file, or run `fedkeel revoke` and then `fedkeel invite`"
 
 
@@ -138,6 +140,7 @@ class Revocations:
 
     def __init__(self, state: Path) -> None:
         self._folder = state / NAMES
+        self._cached: dict[str, tuple[str, tuple[int, ...], Entry]] = {}  # With its file's status.
         self._logged_errors: dict[str, str] = {}  # By name, so that each is logged once.
 
     def _path(self, name: str) -> Path:
@@ -167,6 +170,23 @@ class Revocations:
             return None
         except UserError as error:
             raise UserError(f"{error}; {_REMEDY} for {name!r}") from None
+
+    def _cached_entry(self, name: str) -> Entry | None:
+        """Returns what `entry` does, without reading a file that has not changed."""
+        path, before, entry = self._cached.get(name) or (str(self._path(name)), (), None)
+        try:
+            # It is opened, since only that makes a network file system look again.
+            with open(path, "rb", buffering=0) as file:
+                status = os.fstat(file.fileno())
+        except OSError:
+            return self.entry(name)
+        now = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        if now != before:
+            entry = self.entry(name)
+            # A file's times are coarse, so a new one could change again and keep them.
+            if entry and time.time() - status.st_ctime > _SETTLED_S:
+                self._cached[name] = path, now, entry
+        return entry
 
     def faults(self) -> Iterator[str]:
         """Yields a message for each file that cannot be read."""
@@ -236,7 +256,7 @@ class Revocations:
     def check_standing(self, peer: Peer) -> None:
         """Refuses a caller that has been revoked, or whose record cannot be read."""
         try:
-            entry = self.entry(peer.name)
+            entry = self._cached_entry(peer.name)
         except UserError as error:
             if self._logged_errors.get(peer.name) != str(error):
                 self._logged_errors[peer.name] = str(error)

@@ -12,6 +12,7 @@ from fl_server.monitoring.metrics import Metrics
 log = structlog.get_logger()
 
 QUIET_S = 2  # The least time between two lines about waiting for clients to join.
+_RECOUNT_S = 0.25  # Counting them looks at every client.
 
 
 class EventReporter:
@@ -50,6 +51,7 @@ class EventReporter:
         state = core.state
         if not state.run.started and state.now >= self._quiet_until:
             missing = core.rounds.missing()
+            self._quiet_until = state.now + _RECOUNT_S
             if missing not in (0, self._missing):
                 self._missing, self._quiet_until = missing, state.now + QUIET_S
                 log.info("waiting for clients", joined=len(state.clients), missing=missing)

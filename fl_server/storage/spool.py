@@ -5,58 +5,91 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
+from blake3 import blake3
+
 from fedkeel.errors import Reason, Refusal
-from fedkeel.process.disk import make_folder, sync
-from fedkeel.tensors.blobs import Blob, DamagedBlob
+from fedkeel.process.disk import keeping_content, make_folder, sync
+from fedkeel.tensors.blobs import Blob, Blobs, DamagedBlob
 from fedkeel.tensors.bundles import Layout
 
-_NAME = re.compile("([0-9]+)-[0-9a-f]{64}")
+# A task, a digest, and the bytes of data so far. A reused file's size does not tell those.
+_NAME = re.compile("([0-9]+)-([0-9a-f]{64})(?:-([0-9]+))?")
+
+
+def damaged_transfer() -> Refusal:
+    return Refusal(Reason.DAMAGED_TRANSFER, "the bytes do not match their digest")
+
+
+class SpooledFile:
+    """One upload. Once it is complete, it becomes a blob."""
+
+    def __init__(self, path: Path, digest: str, header: bytes, received: int) -> None:
+        self.received = received
+        self._path = str(path)
+        self._digest = digest
+        self._start = len(header)
+        # The bytes of an earlier call are not at hand, so then the file is hashed at the end.
+        self._hasher = None if received else blake3(header)
+
+    def append(self, data: bytes) -> None:
+        with open(self._path, "r+b") as file:
+            file.seek(self._start + self.received)
+            file.write(data)
+        if self._hasher:
+            self._hasher.update(data)
+        self.received += len(data)
+        before, self._path = self._path, f"{self._path.rpartition('-')[0]}-{self.received}"
+        os.replace(before, self._path)
+
+    def finish(self) -> Blob:
+        """Checks the whole upload against its digest, and flushes it to the disk."""
+        path = Path(self._path)
+        with path.open("r+b") as file:
+            file.truncate(self._start + self.received)
+            sync(file.fileno(), with_times=False)
+        try:
+            is_sound = self._hasher is not None and self._hasher.hexdigest() == self._digest
+            return Blob(path, self._digest, known_whole=is_sound)
+        except DamagedBlob:
+            path.unlink(missing_ok=True)
+            raise damaged_transfer() from None
 
 
 class Spool:
-    """Keeps one file for each task's upload. Once the file is complete, it becomes a blob."""
+    """Keeps one file for each task's upload."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, blobs: Blobs) -> None:
         self._folder = folder
+        self._blobs = blobs
 
-    def begin(self, task: int, digest: str, layout: Layout) -> tuple[Path, int]:
-        """Starts or resumes an upload. Returns its file, and how many bytes of data that has.
+    def begin(self, task: int, digest: str, layout: Layout, reusable: bool) -> SpooledFile:
+        """Starts or resumes an upload. Any other for the same task is deleted.
 
-        Any other upload for the same task is deleted.
+        A new one that is `reusable` is written over a spare file of the blobs.
         """
         make_folder(self._folder)
-        path = self._folder / f"{task}-{digest}"
-        for owner, name in self._files():
-            if owner == task and name != path.name:
-                (self._folder / name).unlink(missing_ok=True)
-        size = path.stat().st_size - len(layout.header) if path.exists() else -1
-        if not 0 <= size <= layout.size:
-            path.write_bytes(layout.header)
-            size = 0
-        return path, size
-
-    def append(self, path: Path, data: bytes) -> None:
-        with path.open("ab") as file:
-            file.write(data)
-
-    def finish(self, path: Path, digest: str) -> Blob:
-        """Checks a whole upload against its digest, and flushes it to the disk."""
-        try:
-            blob = Blob(path, digest)
-        except DamagedBlob:
-            path.unlink(missing_ok=True)
-            raise Refusal(Reason.DAMAGED_TRANSFER, "the bytes do not match their digest") from None
-        with path.open("rb") as file:
-            sync(file.fileno())
-        return blob
+        received = 0
+        for name in self._names():
+            if int(name[1]) != task:
+                continue
+            if not received and name[2] == digest and 0 < int(name[3] or 0) <= layout.size:
+                received = int(name[3])
+            else:
+                (self._folder / name[0]).unlink(missing_ok=True)
+        path = self._folder / f"{task}-{digest}-{received}"
+        if not received:
+            if reusable and (spare := self._blobs.take_spare()):
+                spare.replace(path)
+            with open(path, "wb", opener=keeping_content) as file:
+                file.write(layout.header)
+        return SpooledFile(path, digest, layout.header, received)
 
     def keep_only(self, tasks: Collection[int]) -> None:
         """Deletes the uploads of all other tasks."""
-        for task, name in self._files():
-            if task not in tasks:
-                (self._folder / name).unlink(missing_ok=True)
+        for name in self._names():
+            if int(name[1]) not in tasks:
+                (self._folder / name[0]).unlink(missing_ok=True)
 
-    def _files(self) -> list[tuple[int, str]]:
-        """Returns the task and the file name of each upload."""
+    def _names(self) -> list[re.Match[str]]:
         names = os.listdir(self._folder) if self._folder.is_dir() else ()
-        return [(int(found[1]), found[0]) for found in map(_NAME.fullmatch, names) if found]
+        return [found for found in map(_NAME.fullmatch, names) if found]

@@ -22,8 +22,11 @@ _IGNORED_ENTRY = re.compile(r"\.|lost\+found$|venv$")
 _UNSUPPORTED = (errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY, errno.EINVAL)
 
 
-def sync(descriptor: int) -> None:
-    """Makes what was written to a file or folder survive a power cut."""
+def sync(descriptor: int, with_times: bool = True) -> None:
+    """Makes what was written to a file or folder survive a power cut.
+
+    Without its times, a file that was overwritten needs no write to the file system's journal.
+    """
     # On macOS, fsync leaves the data in the drive's own cache.
     if hasattr(fcntl, "F_FULLFSYNC"):
         try:
@@ -32,7 +35,7 @@ def sync(descriptor: int) -> None:
         except OSError as error:
             if error.errno not in _UNSUPPORTED:
                 raise
-    os.fsync(descriptor)
+    (os.fsync if with_times else getattr(os, "fdatasync", os.fsync))(descriptor)
 
 
 def sync_folder(folder: Path) -> None:
@@ -42,6 +45,11 @@ def sync_folder(folder: Path) -> None:
         sync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def keeping_content(path: str, flags: int) -> int:
+    """An opener for `open`, with which mode "wb" writes over a file and does not empty it first."""
+    return os.open(path, flags & ~os.O_TRUNC, 0o666)
 
 
 def stamp(path: str | Path) -> tuple[int, int]:

@@ -13,7 +13,8 @@ os.environ.setdefault("GRPC_DNS_RESOLVER", "native")
 REFUSAL_KEY = "fedkeel-refusal"
 CLOCK_KEY = "fedkeel-clock"
 TOKEN_KEY = "fedkeel-token"
-POLL_S = 25
+POLL_S = 25  # How long a call waits for news, unless it says otherwise.
+LONGEST_POLL_S = 300
 
 STATUS = {
     Reason.PROTOCOL: StatusCode.FAILED_PRECONDITION,
@@ -39,13 +40,13 @@ STATUS = {
 # cannot pass on. Then only the timeout for a ping's answer helps. On the connection for transfers
 # that stays at its default of 60 s, because on a slow link the answer queues behind the data.
 _KEEPALIVE = [
-    ("grpc.keepalive_time_ms", 10_000),
     ("grpc.keepalive_timeout_ms", 20_000),
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.max_pings_without_data", 0),
 ]
 SERVER_OPTIONS = [
     *_KEEPALIVE,
+    ("grpc.keepalive_time_ms", 60_000),  # Longer than any client's, so that only one end pings.
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
     ("grpc.so_reuseport", 0),  # Or two servers share a port, and split the clients.
     # gRPC would otherwise widen each connection's window until it buffered most of an upload.
@@ -53,6 +54,7 @@ SERVER_OPTIONS = [
     ("grpc.http2.bdp_probe", 0),
     ("grpc.http2.lookahead_bytes", 1 << 20),
 ]
+PING_S = 10, 45  # The least and the most time between a client's pings. It follows the lease.
 CLIENT_OPTIONS = [
     *_KEEPALIVE,
     ("grpc.use_local_subchannel_pool", 1),  # Each channel is a connection of its own.
@@ -60,3 +62,5 @@ CLIENT_OPTIONS = [
 ]
 # For a client's control connection. Its messages are small, so a ping is answered promptly.
 CONTROL_OPTIONS = [("grpc.http2.ping_timeout_ms", 18_000)]
+# For its connection for transfers, which is closed between tasks.
+BULK_OPTIONS = [("grpc.client_idle_timeout_ms", 15_000)]

@@ -6,6 +6,7 @@ for the faults that it checks for.
 
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -70,10 +71,29 @@ def _check_distinct(names: Iterable[str], messages: Sequence[object]) -> None:
 
 
 def bundle_message(layout: Layout, digest: str) -> tensor_pb2.Bundle:
-    return tensor_pb2.Bundle(tensors=map(_spec_message, layout.specs.values()), digest=digest)
+    message = tensor_pb2.Bundle.FromString(_encode_tensors(layout))
+    message.digest = digest
+    return message
 
 
 def read_layout(message: tensor_pb2.Bundle) -> Layout:
+    without_digest = tensor_pb2.Bundle()
+    without_digest.CopyFrom(message)
+    without_digest.ClearField("digest")
+    return _decode_tensors(without_digest.SerializeToString())
+
+
+# These two are cached, since every round has the same few layouts.
+
+
+@lru_cache(8)
+def _encode_tensors(layout: Layout) -> bytes:
+    return tensor_pb2.Bundle(tensors=map(_spec_message, layout.specs.values())).SerializeToString()
+
+
+@lru_cache(4)
+def _decode_tensors(encoded: bytes) -> Layout:
+    message = tensor_pb2.Bundle.FromString(encoded)
     layout = Layout(map(_spec, message.tensors))
     if list(layout.specs) != [tensor.name for tensor in message.tensors]:
         raise invalid("the tensors are out of order, or one is listed twice")

@@ -4,6 +4,7 @@ import os
 import re
 import uuid
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from functools import lru_cache
 from io import BufferedReader, FileIO
 from pathlib import Path
@@ -13,7 +14,7 @@ import numpy as np
 from blake3 import blake3
 
 from fedkeel.errors import UserError
-from fedkeel.process.disk import make_folder, stamp, sync, sync_folder
+from fedkeel.process.disk import keeping_content, make_folder, stamp, sync, sync_folder
 from fedkeel.tensors.bundles import DTYPES, Array, Arrays, Layout, Stored
 
 _HASHED_BYTES = 1 << 19
@@ -37,6 +38,7 @@ class Staged(NamedTuple):
 
     path: Path
     digest: str
+    reusable: bool = False  # No other process reads it, so its file may later be overwritten.
 
 
 class Blob(Stored):
@@ -102,12 +104,17 @@ class Blobs:
 
     To store a bundle so that a crash loses nothing: stage it, publish it, and only then record its
     digest elsewhere.
+
+    A reusable blob's file is kept as a spare once the blob is deleted, and the next reusable one is
+    written over it. That spares the system from finding and clearing memory and disk blocks.
     """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         # The size and modification time of each file, as of when it was known to be sound.
         self._verified: dict[str, tuple[int, int]] = {}
+        self._reusable: set[str] = set()
+        self._spares: list[Path] = []  # They have the names of staged files.
 
     def open(self, digest: str) -> Blob:
         """Returns a blob, checked against its digest.
@@ -134,42 +141,63 @@ class Blobs:
 
     def adopt(self, file: Staged) -> Staged:
         """Stages a file that was written elsewhere on the same disk, by moving it."""
-        return Staged(file.path.replace(self._staging_path()), file.digest)
+        return file._replace(path=file.path.replace(self._staging_path()))
 
-    def stage(self, arrays: Arrays) -> Staged:
+    def take_spare(self) -> Path | None:
+        """Returns a file to write over, if there is one."""
+        with suppress(IndexError):  # Several threads may ask at once.
+            return self._spares.pop()
+        return None
+
+    def drop_spares(self) -> None:
+        while spare := self.take_spare():
+            spare.unlink(missing_ok=True)
+
+    def stage(self, arrays: Arrays, reusable: bool = False) -> Staged:
         """Writes a bundle to a temporary file in the folder, and flushes it to disk."""
-        path = self._staging_path()
+        path = (reusable and self.take_spare()) or self._staging_path()
         hasher = blake3()
         try:
-            with path.open("wb", buffering=_HASHED_BYTES) as file:
+            with open(path, "wb", _HASHED_BYTES, opener=keeping_content) as file:
                 for piece in Layout.of(arrays).pieces(arrays):
                     hasher.update(piece)
                     file.write(piece)
-                file.flush()
-                sync(file.fileno())
+                file.truncate()
+                sync(file.fileno(), with_times=False)
         except OSError:
             path.unlink(missing_ok=True)
             raise
-        return Staged(path, hasher.hexdigest())
+        return Staged(path, hasher.hexdigest(), reusable)
 
-    def publish(self, staged: Collection[Staged]) -> None:
-        """Renames staged files to their digests, durably."""
+    def publish(self, staged: Collection[Staged], durably: bool = True) -> None:
+        """Renames staged files to their digests. If not `durably`, the folder must be flushed."""
         if staged:
             make_folder(self.folder)
-            for path, digest in staged:
+            for path, digest, reusable in staged:
                 self._verified[digest] = stamp(path.replace(self.folder / digest))
-            sync_folder(self.folder)
+                (self._reusable.add if reusable else self._reusable.discard)(digest)
+            if durably:
+                sync_folder(self.folder)
 
     def keep_only(self, digests: Iterable[str]) -> None:
         """Deletes every published blob but these. Staged files stay."""
         kept = set(digests)
         for name in self._names(DIGEST):
             if name not in kept:
-                (self.folder / name).unlink()
-                self._verified.pop(name, None)
+                self._delete(self.folder / name)
+
+    def _delete(self, path: Path) -> None:
+        # A file with a second link is part of somebody's copy of this folder.
+        if path.name in self._reusable and path.stat().st_nlink == 1:
+            self._spares.append(path.replace(self._staging_path()))
+        else:
+            path.unlink()
+        self._reusable.discard(path.name)
+        self._verified.pop(path.name, None)
 
     def drop_staged(self) -> None:
-        """Deletes the staged files that a killed process left behind."""
+        """Deletes the staged files that a killed process left behind, and the spares."""
+        self._spares.clear()
         for name in self._names(_STAGED):
             (self.folder / name).unlink()
 

@@ -4,7 +4,7 @@ import json
 import math
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -102,9 +102,9 @@ class Layout:
             self.offsets[spec.name] = self.size
             self.size += spec.size
 
-    @classmethod
-    def of(cls, arrays: Arrays) -> Self:
-        return cls(Spec.of(name, array) for name, array in arrays.items())
+    @staticmethod
+    def of(arrays: Arrays) -> "Layout":
+        return _layout_of(tuple(Spec.of(name, array) for name, array in arrays.items()))
 
     @classmethod
     def from_json(cls, header: bytes) -> Self:
@@ -150,6 +150,9 @@ class Layout:
                 return f"{name!r} is {found.describe():.80}, not {spec.describe()}"
         extra = other.specs.keys() - self.specs.keys()
         return f"{min(extra)!r:.200} is not expected" if extra else None
+
+
+_layout_of = lru_cache(8)(Layout)  # Each round has the same few, and a header is slow to write.
 
 
 def digest_of(arrays: Arrays) -> str:

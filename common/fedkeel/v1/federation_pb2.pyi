@@ -132,6 +132,7 @@ class DescribeResponse(google.protobuf.message.Message):
     RETRY_S_FIELD_NUMBER: builtins.int
     DEADLINE_S_FIELD_NUMBER: builtins.int
     RUNNING_FIELD_NUMBER: builtins.int
+    REVISION_FIELD_NUMBER: builtins.int
     federation: builtins.str
     """The run's random id. Each run of a standing server has its own."""
     settings: builtins.str
@@ -144,6 +145,10 @@ class DescribeResponse(google.protobuf.message.Message):
     """The round's deadline in seconds, by which a client judges whether its own work has hung."""
     running: builtins.bool
     """True until the run is over. A restore or a rollback can make it true again."""
+    revision: builtins.int
+    """How much of this schema the server knows. From 2 on, it has FetchFirst and SubmitWhole, and
+    reads PollRequest.wait_s.
+    """
     def __init__(
         self,
         *,
@@ -152,8 +157,9 @@ class DescribeResponse(google.protobuf.message.Message):
         retry_s: builtins.float = ...,
         deadline_s: builtins.float = ...,
         running: builtins.bool = ...,
+        revision: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["deadline_s", b"deadline_s", "federation", b"federation", "retry_s", b"retry_s", "running", b"running", "settings", b"settings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["deadline_s", b"deadline_s", "federation", b"federation", "retry_s", b"retry_s", "revision", b"revision", "running", b"running", "settings", b"settings"]) -> None: ...
 
 global___DescribeResponse = DescribeResponse
 
@@ -278,11 +284,17 @@ class PollRequest(google.protobuf.message.Message):
     UNDECIDED_TASK_FIELD_NUMBER: builtins.int
     SERVED_VERSION_FIELD_NUMBER: builtins.int
     SPEND_FIELD_NUMBER: builtins.int
+    WAIT_S_FIELD_NUMBER: builtins.int
+    VITALS_FIELD_NUMBER: builtins.int
     undecided_task: builtins.int
     """The task whose verdict the client waits for, or 0. The poll returns once it is decided."""
     served_version: builtins.int
     """Present if the client keeps a copy of the served model: the version that it was last told of,
     or 0. The poll returns once another is served.
+    """
+    wait_s: builtins.float
+    """The longest that the server may wait, in seconds; 0 stands for 25. Given this, it also answers
+    within half a lease, so a client that polls again at once needs no heartbeats meanwhile.
     """
     @property
     def caller(self) -> global___Caller:
@@ -292,6 +304,10 @@ class PollRequest(google.protobuf.message.Message):
     def spend(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Release]:
         """As in JoinRequest."""
 
+    @property
+    def vitals(self) -> global___Vitals:
+        """As in HeartbeatRequest, from a client that sends none."""
+
     def __init__(
         self,
         *,
@@ -299,9 +315,11 @@ class PollRequest(google.protobuf.message.Message):
         undecided_task: builtins.int = ...,
         served_version: builtins.int | None = ...,
         spend: collections.abc.Iterable[global___Release] | None = ...,
+        wait_s: builtins.float = ...,
+        vitals: global___Vitals | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_served_version", b"_served_version", "caller", b"caller", "served_version", b"served_version"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_served_version", b"_served_version", "caller", b"caller", "served_version", b"served_version", "spend", b"spend", "undecided_task", b"undecided_task"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_served_version", b"_served_version", "caller", b"caller", "served_version", b"served_version", "vitals", b"vitals"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_served_version", b"_served_version", "caller", b"caller", "served_version", b"served_version", "spend", b"spend", "undecided_task", b"undecided_task", "vitals", b"vitals", "wait_s", b"wait_s"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_served_version", b"_served_version"]) -> typing.Literal["served_version"] | None: ...
 
 global___PollRequest = PollRequest
@@ -615,6 +633,56 @@ class FetchResponse(google.protobuf.message.Message):
 global___FetchResponse = FetchResponse
 
 @typing.final
+class FetchFirstRequest(google.protobuf.message.Message):
+    """Asks for the start of a bundle."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CALLER_FIELD_NUMBER: builtins.int
+    DIGEST_FIELD_NUMBER: builtins.int
+    digest: builtins.str
+    """The bundle's digest, from a task or a served model."""
+    @property
+    def caller(self) -> global___Caller:
+        """Who asks."""
+
+    def __init__(
+        self,
+        *,
+        caller: global___Caller | None = ...,
+        digest: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["caller", b"caller"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["caller", b"caller", "digest", b"digest"]) -> None: ...
+
+global___FetchFirstRequest = FetchFirstRequest
+
+@typing.final
+class FetchFirstResponse(google.protobuf.message.Message):
+    """The start of a bundle."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    BUNDLE_FIELD_NUMBER: builtins.int
+    DATA_FIELD_NUMBER: builtins.int
+    data: builtins.bytes
+    """Its data, up to 1 MiB."""
+    @property
+    def bundle(self) -> fedkeel.v1.tensor_pb2.Bundle:
+        """Its tensors."""
+
+    def __init__(
+        self,
+        *,
+        bundle: fedkeel.v1.tensor_pb2.Bundle | None = ...,
+        data: builtins.bytes = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["bundle", b"bundle"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["bundle", b"bundle", "data", b"data"]) -> None: ...
+
+global___FetchFirstResponse = FetchFirstResponse
+
+@typing.final
 class SubmitStatisticsRequest(google.protobuf.message.Message):
     """Returns moments."""
 
@@ -651,9 +719,18 @@ class SubmitStatisticsResponse(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    NEXT_FIELD_NUMBER: builtins.int
+    @property
+    def next(self) -> global___PollResponse:
+        """What a poll would now return, if that has a task."""
+
     def __init__(
         self,
+        *,
+        next: global___PollResponse | None = ...,
     ) -> None: ...
+    def HasField(self, field_name: typing.Literal["next", b"next"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["next", b"next"]) -> None: ...
 
 global___SubmitStatisticsResponse = SubmitStatisticsResponse
 
@@ -798,6 +875,43 @@ class SubmitUpdateResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["acknowledged", b"acknowledged", "offset", b"offset"]) -> None: ...
 
 global___SubmitUpdateResponse = SubmitUpdateResponse
+
+@typing.final
+class SubmitWholeRequest(google.protobuf.message.Message):
+    """An upload in one message."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    OFFER_FIELD_NUMBER: builtins.int
+    DATA_FIELD_NUMBER: builtins.int
+    data: builtins.bytes
+    """All of its data: at most 1 MiB."""
+    @property
+    def offer(self) -> global___Offer:
+        """What is sent."""
+
+    def __init__(
+        self,
+        *,
+        offer: global___Offer | None = ...,
+        data: builtins.bytes = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["offer", b"offer"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "offer", b"offer"]) -> None: ...
+
+global___SubmitWholeRequest = SubmitWholeRequest
+
+@typing.final
+class SubmitWholeResponse(google.protobuf.message.Message):
+    """Acknowledges an upload, once it is checked and stored."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___SubmitWholeResponse = SubmitWholeResponse
 
 @typing.final
 class ExchangeRequest(google.protobuf.message.Message):

@@ -60,6 +60,11 @@ class FederationServiceStub(object):
                 request_serializer=fedkeel_dot_v1_dot_federation__pb2.FetchRequest.SerializeToString,
                 response_deserializer=fedkeel_dot_v1_dot_federation__pb2.FetchResponse.FromString,
                 _registered_method=True)
+        self.FetchFirst = channel.unary_unary(
+                '/fedkeel.v1.FederationService/FetchFirst',
+                request_serializer=fedkeel_dot_v1_dot_federation__pb2.FetchFirstRequest.SerializeToString,
+                response_deserializer=fedkeel_dot_v1_dot_federation__pb2.FetchFirstResponse.FromString,
+                _registered_method=True)
         self.SubmitStatistics = channel.unary_unary(
                 '/fedkeel.v1.FederationService/SubmitStatistics',
                 request_serializer=fedkeel_dot_v1_dot_federation__pb2.SubmitStatisticsRequest.SerializeToString,
@@ -69,6 +74,11 @@ class FederationServiceStub(object):
                 '/fedkeel.v1.FederationService/SubmitUpdate',
                 request_serializer=fedkeel_dot_v1_dot_federation__pb2.SubmitUpdateRequest.SerializeToString,
                 response_deserializer=fedkeel_dot_v1_dot_federation__pb2.SubmitUpdateResponse.FromString,
+                _registered_method=True)
+        self.SubmitWhole = channel.unary_unary(
+                '/fedkeel.v1.FederationService/SubmitWhole',
+                request_serializer=fedkeel_dot_v1_dot_federation__pb2.SubmitWholeRequest.SerializeToString,
+                response_deserializer=fedkeel_dot_v1_dot_federation__pb2.SubmitWholeResponse.FromString,
                 _registered_method=True)
         self.Exchange = channel.unary_unary(
                 '/fedkeel.v1.FederationService/Exchange',
@@ -133,8 +143,8 @@ class FederationServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Poll(self, request, context):
-        """Waits up to 25 s for a task, a verdict, a newly served model or the end of the run. Until a
-        task ends, every poll returns it.
+        """Waits for a task, a verdict, a newly served model or the end of the run. Until a task ends,
+        every poll returns it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -143,6 +153,15 @@ class FederationServiceServicer(object):
     def Fetch(self, request, context):
         """Streams a bundle that one of the caller's tasks names, or one of a served model.
         Errors: UNKNOWN_DIGEST, INVALID.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FetchFirst(self, request, context):
+        """Returns a bundle's tensors and its first chunk, which for a small one is all of it. Fetch gives
+        the rest.
+        Errors: UNKNOWN_DIGEST.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -163,6 +182,14 @@ class FederationServiceServicer(object):
         the server acknowledges.
         Errors: STATISTICS_REQUIRED, UNKNOWN_TASK, TASK_ENDED, STALE, CONFLICT, INVALID,
         DAMAGED_TRANSFER.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SubmitWhole(self, request, context):
+        """Does what SubmitUpdate does, in one message, for a bundle that fits one chunk.
+        Errors: those of SubmitUpdate.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -248,6 +275,11 @@ def add_FederationServiceServicer_to_server(servicer, server):
                     request_deserializer=fedkeel_dot_v1_dot_federation__pb2.FetchRequest.FromString,
                     response_serializer=fedkeel_dot_v1_dot_federation__pb2.FetchResponse.SerializeToString,
             ),
+            'FetchFirst': grpc.unary_unary_rpc_method_handler(
+                    servicer.FetchFirst,
+                    request_deserializer=fedkeel_dot_v1_dot_federation__pb2.FetchFirstRequest.FromString,
+                    response_serializer=fedkeel_dot_v1_dot_federation__pb2.FetchFirstResponse.SerializeToString,
+            ),
             'SubmitStatistics': grpc.unary_unary_rpc_method_handler(
                     servicer.SubmitStatistics,
                     request_deserializer=fedkeel_dot_v1_dot_federation__pb2.SubmitStatisticsRequest.FromString,
@@ -257,6 +289,11 @@ def add_FederationServiceServicer_to_server(servicer, server):
                     servicer.SubmitUpdate,
                     request_deserializer=fedkeel_dot_v1_dot_federation__pb2.SubmitUpdateRequest.FromString,
                     response_serializer=fedkeel_dot_v1_dot_federation__pb2.SubmitUpdateResponse.SerializeToString,
+            ),
+            'SubmitWhole': grpc.unary_unary_rpc_method_handler(
+                    servicer.SubmitWhole,
+                    request_deserializer=fedkeel_dot_v1_dot_federation__pb2.SubmitWholeRequest.FromString,
+                    response_serializer=fedkeel_dot_v1_dot_federation__pb2.SubmitWholeResponse.SerializeToString,
             ),
             'Exchange': grpc.unary_unary_rpc_method_handler(
                     servicer.Exchange,
@@ -419,6 +456,33 @@ class FederationService(object):
             _registered_method=True)
 
     @staticmethod
+    def FetchFirst(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/fedkeel.v1.FederationService/FetchFirst',
+            fedkeel_dot_v1_dot_federation__pb2.FetchFirstRequest.SerializeToString,
+            fedkeel_dot_v1_dot_federation__pb2.FetchFirstResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def SubmitStatistics(request,
             target,
             options=(),
@@ -462,6 +526,33 @@ class FederationService(object):
             '/fedkeel.v1.FederationService/SubmitUpdate',
             fedkeel_dot_v1_dot_federation__pb2.SubmitUpdateRequest.SerializeToString,
             fedkeel_dot_v1_dot_federation__pb2.SubmitUpdateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SubmitWhole(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/fedkeel.v1.FederationService/SubmitWhole',
+            fedkeel_dot_v1_dot_federation__pb2.SubmitWholeRequest.SerializeToString,
+            fedkeel_dot_v1_dot_federation__pb2.SubmitWholeResponse.FromString,
             options,
             channel_credentials,
             insecure,

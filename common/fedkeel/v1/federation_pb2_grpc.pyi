@@ -47,8 +47,8 @@ class FederationServiceStub:
         fedkeel.v1.federation_pb2.PollRequest,
         fedkeel.v1.federation_pb2.PollResponse,
     ]
-    """Waits up to 25 s for a task, a verdict, a newly served model or the end of the run. Until a
-    task ends, every poll returns it.
+    """Waits for a task, a verdict, a newly served model or the end of the run. Until a task ends,
+    every poll returns it.
     """
 
     Fetch: grpc.UnaryStreamMultiCallable[
@@ -57,6 +57,15 @@ class FederationServiceStub:
     ]
     """Streams a bundle that one of the caller's tasks names, or one of a served model.
     Errors: UNKNOWN_DIGEST, INVALID.
+    """
+
+    FetchFirst: grpc.UnaryUnaryMultiCallable[
+        fedkeel.v1.federation_pb2.FetchFirstRequest,
+        fedkeel.v1.federation_pb2.FetchFirstResponse,
+    ]
+    """Returns a bundle's tensors and its first chunk, which for a small one is all of it. Fetch gives
+    the rest.
+    Errors: UNKNOWN_DIGEST.
     """
 
     SubmitStatistics: grpc.UnaryUnaryMultiCallable[
@@ -77,6 +86,14 @@ class FederationServiceStub:
     the server acknowledges.
     Errors: STATISTICS_REQUIRED, UNKNOWN_TASK, TASK_ENDED, STALE, CONFLICT, INVALID,
     DAMAGED_TRANSFER.
+    """
+
+    SubmitWhole: grpc.UnaryUnaryMultiCallable[
+        fedkeel.v1.federation_pb2.SubmitWholeRequest,
+        fedkeel.v1.federation_pb2.SubmitWholeResponse,
+    ]
+    """Does what SubmitUpdate does, in one message, for a bundle that fits one chunk.
+    Errors: those of SubmitUpdate.
     """
 
     Exchange: grpc.UnaryUnaryMultiCallable[
@@ -163,8 +180,8 @@ class FederationServiceAsyncStub:
         fedkeel.v1.federation_pb2.PollRequest,
         fedkeel.v1.federation_pb2.PollResponse,
     ]
-    """Waits up to 25 s for a task, a verdict, a newly served model or the end of the run. Until a
-    task ends, every poll returns it.
+    """Waits for a task, a verdict, a newly served model or the end of the run. Until a task ends,
+    every poll returns it.
     """
 
     Fetch: grpc.aio.UnaryStreamMultiCallable[
@@ -173,6 +190,15 @@ class FederationServiceAsyncStub:
     ]
     """Streams a bundle that one of the caller's tasks names, or one of a served model.
     Errors: UNKNOWN_DIGEST, INVALID.
+    """
+
+    FetchFirst: grpc.aio.UnaryUnaryMultiCallable[
+        fedkeel.v1.federation_pb2.FetchFirstRequest,
+        fedkeel.v1.federation_pb2.FetchFirstResponse,
+    ]
+    """Returns a bundle's tensors and its first chunk, which for a small one is all of it. Fetch gives
+    the rest.
+    Errors: UNKNOWN_DIGEST.
     """
 
     SubmitStatistics: grpc.aio.UnaryUnaryMultiCallable[
@@ -193,6 +219,14 @@ class FederationServiceAsyncStub:
     the server acknowledges.
     Errors: STATISTICS_REQUIRED, UNKNOWN_TASK, TASK_ENDED, STALE, CONFLICT, INVALID,
     DAMAGED_TRANSFER.
+    """
+
+    SubmitWhole: grpc.aio.UnaryUnaryMultiCallable[
+        fedkeel.v1.federation_pb2.SubmitWholeRequest,
+        fedkeel.v1.federation_pb2.SubmitWholeResponse,
+    ]
+    """Does what SubmitUpdate does, in one message, for a bundle that fits one chunk.
+    Errors: those of SubmitUpdate.
     """
 
     Exchange: grpc.aio.UnaryUnaryMultiCallable[
@@ -285,8 +319,8 @@ class FederationServiceServicer(metaclass=abc.ABCMeta):
         request: fedkeel.v1.federation_pb2.PollRequest,
         context: _ServicerContext,
     ) -> typing.Union[fedkeel.v1.federation_pb2.PollResponse, collections.abc.Awaitable[fedkeel.v1.federation_pb2.PollResponse]]:
-        """Waits up to 25 s for a task, a verdict, a newly served model or the end of the run. Until a
-        task ends, every poll returns it.
+        """Waits for a task, a verdict, a newly served model or the end of the run. Until a task ends,
+        every poll returns it.
         """
 
     @abc.abstractmethod
@@ -297,6 +331,17 @@ class FederationServiceServicer(metaclass=abc.ABCMeta):
     ) -> typing.Union[collections.abc.Iterator[fedkeel.v1.federation_pb2.FetchResponse], collections.abc.AsyncIterator[fedkeel.v1.federation_pb2.FetchResponse]]:
         """Streams a bundle that one of the caller's tasks names, or one of a served model.
         Errors: UNKNOWN_DIGEST, INVALID.
+        """
+
+    @abc.abstractmethod
+    def FetchFirst(
+        self,
+        request: fedkeel.v1.federation_pb2.FetchFirstRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[fedkeel.v1.federation_pb2.FetchFirstResponse, collections.abc.Awaitable[fedkeel.v1.federation_pb2.FetchFirstResponse]]:
+        """Returns a bundle's tensors and its first chunk, which for a small one is all of it. Fetch gives
+        the rest.
+        Errors: UNKNOWN_DIGEST.
         """
 
     @abc.abstractmethod
@@ -321,6 +366,16 @@ class FederationServiceServicer(metaclass=abc.ABCMeta):
         the server acknowledges.
         Errors: STATISTICS_REQUIRED, UNKNOWN_TASK, TASK_ENDED, STALE, CONFLICT, INVALID,
         DAMAGED_TRANSFER.
+        """
+
+    @abc.abstractmethod
+    def SubmitWhole(
+        self,
+        request: fedkeel.v1.federation_pb2.SubmitWholeRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[fedkeel.v1.federation_pb2.SubmitWholeResponse, collections.abc.Awaitable[fedkeel.v1.federation_pb2.SubmitWholeResponse]]:
+        """Does what SubmitUpdate does, in one message, for a bundle that fits one chunk.
+        Errors: those of SubmitUpdate.
         """
 
     @abc.abstractmethod

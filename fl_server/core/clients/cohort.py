@@ -21,6 +21,13 @@ class Cohort:
         """Returns the unfinished tasks that the round counts on."""
         return self._state.select(Lane.ROUND, Status.HELD, Status.OPEN, kind=kind)
 
+    def count_working(self, kind: Kind | None = None) -> int:
+        return self._state.count(Lane.ROUND, Status.HELD, Status.OPEN, kind=kind)
+
+    def count_updates(self, version: int | None = None) -> int:
+        """Returns how many updates wait: all of them, or those that began at `version`."""
+        return self._state.count(Lane.ROUND, Status.RECEIVED, kind=Kind.TRAINING, version=version)
+
     def updates(self) -> list[Task]:
         """Returns the training tasks whose updates wait to be applied."""
         return self._state.received(Lane.ROUND, Kind.TRAINING)

@@ -28,6 +28,7 @@ class Fleet:
         self.left: set[str] = set()  # Those that have said that they are leaving.
         self._occupied: set[str] = set()  # Perhaps still at work on a task that has ended.
         self._rest_until: dict[str, float] = {}
+        self.has_changed = False  # Some client's standing has, since the core last settled.
         self.watchdog = Watchdog(config, state)
         self.budgets = Budgets(config, state)
         self.blocked = set(blocked)  # Each of these is blocked when it first joins.
@@ -38,7 +39,7 @@ class Fleet:
     def heard(self, name: str) -> None:
         """Renews a client's lease, unless it has left."""
         if name not in self.left:
-            self.online.pop(name, None)
+            self.has_changed |= self.online.pop(name, None) is None
             self.online[name] = self._state.now
 
     def heartbeat(self, name: str, task_id: int) -> None:
@@ -48,6 +49,7 @@ class Fleet:
 
     def idle(self, name: str) -> None:
         """Notes that a client has joined or polled, and so is working on nothing."""
+        self.has_changed |= name in self._occupied
         self.left.discard(name)
         self._occupied.discard(name)
         self._drop_excuse(name)
@@ -63,6 +65,7 @@ class Fleet:
 
     def excuse(self, name: str, excuse: Excuse) -> None:
         """Takes a device out of the draw until it joins or polls, with no failure counted."""
+        self.has_changed |= self.excuses.get(name) != excuse
         self._drop_excuse(name)
         if len(self.excuses) >= MAX_CLIENTS:
             self._drop_excuse(next(iter(self.excuses)))
@@ -128,6 +131,8 @@ class Fleet:
                 present += 1
             elif standing is Standing.UNAVAILABLE:
                 away += 1
+            if present >= needed:
+                return False
         return present < needed <= present + away
 
     def withdraw(self, task: Task, status: Status = Status.CANCELLED) -> None:

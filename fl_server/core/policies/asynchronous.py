@@ -18,7 +18,7 @@ class AsynchronousPolicy(BestEffortPolicy):
 
     def toward_target(self) -> int:
         """Counts every update, since most are stale."""
-        return len(self._cohort.updates())
+        return self._cohort.count_updates()
 
     def decide(self, elapsed: float) -> Decision:
         if self._ready_to_commit():

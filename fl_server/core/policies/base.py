@@ -82,7 +82,7 @@ class RoundPolicy(ABC):
         A stale update joins the round, but does not count. Otherwise stale updates would close
         rounds early, make the fresh cohort late in turn, and pile up.
         """
-        return sum(1 for task in self._cohort.updates() if task.version == self._state.run.version)
+        return self._cohort.count_updates(self._state.run.version)
 
     def end_attempt(self) -> None:
         """Stops counting on the tasks that a committed or abandoned attempt leaves unfinished."""
@@ -91,13 +91,13 @@ class RoundPolicy(ABC):
 
     def _ready_to_commit(self, expired: bool = False) -> bool:
         """Returns whether the round has met its target, or has its quorum and can get no more."""
-        working = self._cohort.working()
-        awaiting = any(task.awaited for task in working)
-        if self.toward_target() >= self._rules.clients and not awaiting:
+        cohort = self._cohort
+        on_target = self.toward_target() >= self._rules.clients
+        if on_target and not any(task.awaited for task in cohort.working()):
             return True
-        has_quorum = len(self._cohort.updates()) >= self._rules.fewest
+        has_quorum = cohort.count_updates() >= self._rules.fewest
         # With nobody at work and nobody left to draw, the deadline would bring nothing more.
-        return has_quorum and (expired or not working)
+        return has_quorum and (expired or not cohort.count_working())
 
     # Evaluating a version.
 

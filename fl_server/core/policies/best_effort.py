@@ -28,7 +28,7 @@ class BestEffortPolicy(RoundPolicy):
     def _draw(self, places: int) -> list[Client]:
         """Returns the clients to add to the open round, so that at most `places` are at work."""
         rules, run, cohort = self._rules, self._state.run, self._cohort
-        working = len(cohort.working())
+        working = cohort.count_working()
         vacancies = places - working
         if vacancies <= 0 or self.toward_target() >= rules.clients:
             return []
@@ -37,7 +37,7 @@ class BestEffortPolicy(RoundPolicy):
         chosen = self._fleet.draw(fresh, vacancies, run.version, run.attempt)
         run.drawn += [client.name for client in chosen]
         # A client that has failed in this attempt is drawn again only if the quorum needs it.
-        short_of_quorum = rules.fewest - working - len(cohort.updates())
+        short_of_quorum = rules.fewest - working - cohort.count_updates()
         still_needed = min(short_of_quorum, vacancies) - len(chosen)
         if still_needed > 0:
             again = [client for client in free if client.name in drawn]

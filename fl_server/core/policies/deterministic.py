@@ -15,9 +15,12 @@ class DeterministicPolicy(RoundPolicy):
     waits_for_evaluations = True
 
     def fill(self, elapsed: float) -> None:
-        run, engaged = self._state.run, self._cohort.engaged()
+        run = self._state.run
         if not run.drawn:
             run.drawn = [client.name for client in self._cohort_of(run.version)]
+        if self._cohort.count_working() + self._cohort.count_updates() >= len(run.drawn):
+            return
+        engaged = self._cohort.engaged()
         for name in run.drawn:
             if name not in engaged and not self._fleet.sidelined(name):
                 client = self._state.clients[name]

@@ -183,7 +183,9 @@ class Rounds:
         state.save(client)
         is_current = task.version == state.run.version
         is_repeat = any(
-            other.client == task.client and other is not task for other in self.cohort.moments()
+            (other.lane, other.kind, other.status) == (task.lane, task.kind, task.status)
+            for other in state.tasks_of[task.client].values()
+            if other is not task
         )
         if not is_current or is_repeat or state.run.barrier:
             state.move(task, Status.DISCARDED)
@@ -207,9 +209,11 @@ class Rounds:
             return
         moments = self.cohort.moments()
         on_target = len(held) + self._policy.toward_target() >= rules.clients
-        has_quorum = len(held) + len(self.cohort.updates()) >= rules.fewest
+        has_quorum = len(held) + self.cohort.count_updates() >= rules.fewest
         # Stragglers get half the deadline, which leaves the other half for training.
-        measuring_over = not self.cohort.working(Kind.STATISTICS) or elapsed >= rules.deadline_s / 2
+        measuring_over = (
+            not self.cohort.count_working(Kind.STATISTICS) or elapsed >= rules.deadline_s / 2
+        )
         if moments and (on_target or (measuring_over and has_quorum)):
             self._start(Barrier(state.current, moments))
 
