@@ -2,13 +2,19 @@
 
 python -m benchmarks.devices ADDRESS STATE FIRST COUNT MEGABYTES SECONDS
 
-Each has connections of its own, and spends SECONDS on a task.
+Each has connections of its own, and trains for SECONDS on average. If STATE holds a file
+credentials.json, they use TLS.
 """
 
 import asyncio
+import gc
+import json
+import random
 import resource
 import secrets
 import sys
+import time
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -17,6 +23,7 @@ import numpy as np
 from fedkeel.process import command
 from fedkeel.process.address import Address
 from fedkeel.process.memory import keep_freed_memory
+from fedkeel.protocol.credentials import SERVER_NAME, Credentials
 from fedkeel.protocol.tasks import Kind
 from fedkeel.tensors.bundles import Spec
 from fedkeel.tensors.manifest import DELTA, Entry, Manifest, Role
@@ -30,15 +37,37 @@ from fl_client.driver import Driver
 from fl_client.metrics import Metrics
 from fl_client.runs.description import describe
 from fl_client.state_folder import StateFolder
+from tests.support import toy
 
 TENSORS = 20
+STARTS_A_SECOND = 150
 
 
-def manifest_of(megabytes):
+@cache
+def manifest_of(megabytes, norm):
+    """Under "hbn" it has one measured layer, and under "bn" none."""
     shape = (round(megabytes * 1e6 / 4 / TENSORS),)
-    return Manifest(
-        {f"w{n}": Entry(Spec(f"w{n}", "F32", shape), Role.TRAINED) for n in range(TENSORS)}, {}
-    )
+    entries = {f"w{n}": Entry(Spec(f"w{n}", "F32", shape), Role.TRAINED) for n in range(TENSORS)}
+    if norm != "hbn":
+        return Manifest(entries, {})
+    layer = toy.manifest(norm)
+    return Manifest(entries | {n: e for n, e in layer.entries.items() if n != "w"}, layer.layers)
+
+
+answered_at = {}  # By link.
+
+
+class TimedLink(Link):
+    async def once(self, attempt):
+        answer = await super().once(attempt)
+        answered_at[self] = time.monotonic()
+        return answer
+
+
+async def report_answers():
+    while True:
+        print(f"all answered since {min(answered_at.values(), default=0)}", flush=True)
+        await asyncio.sleep(0.5)
 
 
 class TaskRunner:
@@ -52,23 +81,31 @@ class TaskRunner:
 
     async def do(self, client_state, work, stop):
         weights = await self._bundles.of(client_state.caller, work.task)
-        await asyncio.sleep(self._seconds)
+        if work.task.kind is Kind.STATISTICS:
+            return toy.statistics()
+        await asyncio.sleep(self._seconds * random.uniform(0.5, 1.5))
         return await asyncio.to_thread(self._result, client_state.folder, work.task, weights)
 
     def _result(self, folder, task, weights):
         if task.kind is Kind.INITIAL:
-            entries = self.manifest.entries.items()
+            entries = self.manifest.first(from_file=False).items()
             return Trained(folder.put({n: np.ones(e.spec.shape, "f") for n, e in entries}), "", 0)
         changes, step = {}, np.float32(np.random.random())
-        for name, old in weights.items():
+        for name in self.manifest.names(Role.TRAINED):
+            old = weights[name]
             new = old + step
             changes[DELTA.key(name)] = np.subtract(new, old, out=new)
         return Trained(folder.put(changes, is_update=True), "", 1)
 
 
-async def device(address, state, name, manifest, seconds, metrics):
-    link, folder = Link(address, metrics), StateFolder(state / name, name, keeps_spare=True)
+async def device(address, state, name, credentials, megabytes, seconds, metrics):
+    tls = (Credentials(*credentials), SERVER_NAME) if credentials else ()
+    link, folder = (
+        TimedLink(address, metrics, *tls),
+        StateFolder(state / name, name, keeps_spare=True),
+    )
     answer = await describe(link)
+    manifest = manifest_of(megabytes, answer.recipe().method.norm)
     folder.enter(answer.federation, move_on=False)
     caller = pb.Caller(federation=answer.federation, client=name, incarnation=secrets.randbits(63))
     data = SimpleNamespace(train=range(100), test=(), validation=(), watched=None)
@@ -82,11 +119,15 @@ async def device(address, state, name, manifest, seconds, metrics):
 
 async def main(address, state, first, count, megabytes, seconds):
     shared = Address.parse(address, "address"), Path(state)
-    manifest, metrics = manifest_of(float(megabytes)), Metrics()
-    names = (f"c{number}" for number in range(int(first), int(first) + int(count)))
-    await asyncio.gather(
-        *(device(*shared, name, manifest, float(seconds), metrics) for name in names)
-    )
+    file, metrics = Path(state, "credentials.json"), Metrics()
+    issued = json.loads(file.read_text()) if file.exists() else {}
+    reporting = asyncio.create_task(report_answers())
+    async with asyncio.TaskGroup() as group:
+        for number in range(int(first), int(first) + int(count)):
+            own = f"c{number}", issued.get(f"c{number}")
+            group.create_task(device(*shared, *own, float(megabytes), float(seconds), metrics))
+            await asyncio.sleep(1 / STARTS_A_SECOND)
+    reporting.cancel()
 
 
 if __name__ == "__main__":
@@ -94,4 +135,5 @@ if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 20_000), hard))
     command.start_logs(command.LogFormat.JSON)
     keep_freed_memory()
+    gc.set_threshold(100_000)  # A pause of thousands of devices at once is none that a fleet has.
     asyncio.run(main(*sys.argv[1:]))

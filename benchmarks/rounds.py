@@ -31,11 +31,12 @@ def scratch():
         yield daemons
 
 
-def until(server, pattern):
-    """Looks seldom, so as to leave the cores to what is measured."""
+def until(server, pattern, others=()):
+    """Looks seldom, so as to leave the cores to what is measured. No process may end meanwhile."""
     deadline = time.monotonic() + 900
     while not re.search(pattern, server.output):
-        assert server.running, server.output
+        for process in (server, *others):
+            assert process.running, process.output[-2000:]
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.25)
     return peak_mb(server.popen.pid)
@@ -51,9 +52,8 @@ def fedkeel(clients, megabytes, rounds):
     with scratch() as daemons:
         rules = {"clients": clients, "quorum": clients}
         server = daemons.server(rounds=10**6, method={"norm": "bn"}, round=rules)
-        for number in range(clients):
-            start_devices(daemons, server.address, number, 1, megabytes)
-        peak = until(server, f"round committed round={WARM_UP + rounds} ")
+        hosts = [start_devices(daemons, server.address, n, 1, megabytes) for n in range(clients)]
+        peak = until(server, f"round committed round={WARM_UP + rounds} ", hosts)
         # A round opens the moment that the last one commits, so these leave no time out.
         return [row["seconds"] for row in history(daemons.state)[WARM_UP:][:rounds]], peak
 

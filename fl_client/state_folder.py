@@ -34,8 +34,8 @@ _READER = TypeAdapter(_File)
 class StateFolder:
     """Reads the folder when it is made, and writes nothing until `save`.
 
-    If `client` is given, a folder that belongs to another client is refused. With `keeps_spare`, the
-    file of each update stays until the run is over, for the next update to be written over.
+    If `client` is given, a folder that belongs to another client is refused. With `keeps_spare`,
+    the file of each update stays until the run is over, for the next update to be written over.
     """
 
     def __init__(self, folder: Path, client: str | None = None, keeps_spare: bool = False) -> None:

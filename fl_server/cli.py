@@ -41,7 +41,7 @@ def main(
 
     Without --config it stands, and runs what `fedkeel submit` queues.
     """
-    import asyncio
+    import uvloop
 
     from fedkeel.errors import UserError
     from fedkeel.process.address import Address
@@ -71,4 +71,4 @@ def main(
             forget_after_s=absence.total_seconds() if absence else None,
             trackers=Trackers.checked(tensorboard, mlflow),
         )
-        asyncio.run(serve(load(config, overrides or ()) if config else None, options))
+        uvloop.run(serve(load(config, overrides or ()) if config else None, options))

@@ -1,6 +1,7 @@
 """Starts and stops the server: checks its settings, binds its ports and connects its parts."""
 
 import asyncio
+import gc
 import signal
 import socket
 import time
@@ -185,6 +186,7 @@ async def _run(
     on_listening: Callable[[Address], None] | None,
 ) -> None:
     """Starts the listeners and the `work`, and stops them once any of `ends` is set."""
+    gc.freeze()  # The imported modules would lengthen each pause of the collector.
     health = health_checks.HealthServicer()
     for listener in listeners:
         add_HealthServicer_to_server(health, listener.server)
@@ -205,7 +207,7 @@ async def _run(
         await asyncio.wait([*working, *waits], return_when=asyncio.FIRST_COMPLETED)
         await health.enter_graceful_shutdown()
         if slot.run:
-            slot.run.driver.wake_all()
+            slot.run.driver.wakers.wake_all()
         await asyncio.gather(*(listener.server.stop(GRACE_S) for listener in listeners))
         for task in working:
             if task.done():

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -23,6 +23,7 @@ from fl_server.settling import Settling
 from fl_server.storage import recovery
 from fl_server.storage.ledger import BLOBS, Ledger
 from fl_server.storage.spool import Spool
+from fl_server.waking import Wakers
 
 log = structlog.get_logger()
 
@@ -76,6 +77,7 @@ class Driver:
         self._folder = folder
         self.blobs = Blobs(folder / BLOBS)
         self.spool = Spool(folder / "spool", self.blobs)
+        self.wakers = Wakers()
         self.finished = asyncio.Event()  # The run is over, and its clients know or are gone.
         self.blobs.drop_staged()
         if self.core.state.run.version >= 0:
@@ -89,7 +91,6 @@ class Driver:
         self._steps: list[_Step] = []
         self._has_work = asyncio.Event()
         self._settling = Settling()
-        self._wakers: dict[str, asyncio.Event] = defaultdict(asyncio.Event)
         self._uploading: Counter[int] = Counter()  # The open calls of each task's upload.
         self._jobs: asyncio.Queue[Job] = asyncio.Queue()
         self._failure: BaseException | None = None
@@ -113,14 +114,6 @@ class Driver:
         self._has_work.set()
         return await answer
 
-    def waker(self, client: str) -> asyncio.Event:
-        """Returns an event that is set when there is next news for this client."""
-        return self._wakers[client]
-
-    def wake_all(self) -> None:
-        while self._wakers:
-            self._wakers.popitem()[1].set()
-
     @contextmanager
     def uploading(self, task: int) -> Iterator[None]:
         """Keeps a task's spooled upload while a call uses it, even if the task ends."""
@@ -140,7 +133,8 @@ class Driver:
     async def run(self) -> None:
         """Drives the core until it is cancelled, or until an error stops the server."""
         loop = asyncio.get_running_loop()
-        background = [asyncio.create_task(work) for work in (self._run_jobs(), self._scrub())]
+        chores = self._run_jobs(), self._scrub(), self.wakers.keep_waking()
+        background = [asyncio.create_task(chore) for chore in chores]
         steps: list[_Step] = []
         for task in background:
             task.add_done_callback(self._fail_on_error)
@@ -189,7 +183,7 @@ class Driver:
             if not step.answer.done():
                 step.answer.set_exception(NoOpenRun("the run has been closed"))
                 step.answer.exception()  # Its caller may be gone, which is nothing to log.
-        self.wake_all()
+        self.wakers.wake_all()
 
     def _stop_if_given_up(self) -> None:
         if last := self.core.given_up:
@@ -228,8 +222,7 @@ class Driver:
                 step.answer.set_exception(outcome)
             else:
                 step.answer.set_result(outcome)
-        for client in effects.woken & self._wakers.keys():
-            self._wakers.pop(client).set()
+        self.wakers.wake(effects.woken)
         for job in effects.jobs:
             self._jobs.put_nowait(job)
         self._reporter.observe(self.core, effects)

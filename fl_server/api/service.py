@@ -146,7 +146,7 @@ class Service(FederationServiceServicer):
                 core.report_spend(caller, spend)
                 if request.HasField("vitals"):
                     self._note_vitals(caller.client, request.vitals, peer)
-                return core.poll(caller, wants_model), driver.waker(caller.client)
+                return core.poll(caller, wants_model), driver.wakers.of(caller.client)
 
             poll_answer, news = await driver.step(poll, routine=True)
             has_verdict = poll_answer.undecided_task != request.undecided_task
@@ -262,7 +262,7 @@ class Service(FederationServiceServicer):
             part = Part(request.step, request.key, values)
 
             def give(core: Federation) -> tuple[Average | None, asyncio.Event]:
-                return core.exchange(caller, request.task, part), driver.waker(caller.client)
+                return core.exchange(caller, request.task, part), driver.wakers.of(caller.client)
 
             average, news = await driver.step(give)
             if average is None:

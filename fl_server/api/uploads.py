@@ -5,6 +5,7 @@ import hashlib
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import structlog
@@ -63,16 +64,38 @@ def _expected(
             validation.check_statistics(statistics, manifest, task.samples)
 
         return _Expected(validation.expected_statistics(offered.specs, manifest), check)
-    entries, layout = validation.expected_update(offered.specs, manifest, config, task.version)
+    return _expected_update(offered, manifest, config, task.version)
+
+
+def _expected_update(
+    offered: Layout, manifest: Manifest, config: Config, version: int
+) -> _Expected:
+    entries, layout = validation.expected_update(offered.specs, manifest, config, version)
     return _Expected(layout, lambda arrays: validation.check_update(arrays, entries, config))
+
+
+class _Shared:
+    """What the uploads of one run have in common."""
+
+    def __init__(self, driver: Driver, metrics: Metrics) -> None:
+        self.driver = driver
+        self.metrics = metrics
+        self.usual_update = lru_cache(4)(self._usual_update)
+
+    def _usual_update(self, version: int) -> _Expected:
+        """Returns what an update to a version must be, if it has no changed buffers."""
+        core = self.driver.core
+        assert core.state.manifest
+        return _expected_update(Layout(()), core.state.manifest, core.config, version)
 
 
 class _Upload(Submission):
     """What the two forms of an upload share: the offer, and the checks."""
 
-    def __init__(self, driver: Driver, metrics: Metrics, offer: pb.Offer) -> None:
-        self._driver = driver
-        self._metrics = metrics
+    def __init__(self, shared: _Shared, offer: pb.Offer) -> None:
+        self._driver = shared.driver
+        self._metrics = shared.metrics
+        self._usual_update = shared.usual_update
         self._offer = offer
         self._digest = offer.bundle.digest
         self._form = ""  # Of a masked bundle. Only those of one form can be added up.
@@ -110,7 +133,10 @@ class _Upload(Submission):
         if self._score:
             score_validation.check_score(self._score, task.samples)
         score_validation.check_figures(offer.reported)
-        expected = _expected(task, Layout(()), manifest, config, self._score)
+        if task.kind is Kind.TRAINING:
+            expected = self._usual_update(task.version)
+        else:
+            expected = _expected(task, Layout(()), manifest, config, self._score)
         most = len(expected.layout.specs) + len(manifest.entries)
         validation.check_count("tensors", len(offer.bundle.tensors), most)
         offered = wire.read_layout(offer.bundle)
@@ -133,8 +159,8 @@ class _Upload(Submission):
 class _WholeUpload(_Upload):
     """An upload that has come in one message."""
 
-    def __init__(self, driver: Driver, metrics: Metrics, offer: pb.Offer, data: bytes) -> None:
-        super().__init__(driver, metrics, offer)
+    def __init__(self, shared: _Shared, offer: pb.Offer, data: bytes) -> None:
+        super().__init__(shared, offer)
         self._data = data
 
     async def transfer(self, task: Task) -> bool:
@@ -162,13 +188,12 @@ class _StreamedUpload(_Upload):
 
     def __init__(
         self,
-        driver: Driver,
-        metrics: Metrics,
+        shared: _Shared,
         offer: pb.Offer,
         chunks: AsyncIterator[tensor_pb2.Chunk],
         answer: Answer,
     ) -> None:
-        super().__init__(driver, metrics, offer)
+        super().__init__(shared, offer)
         self._chunks = chunks
         self._answer = answer
         self._last_chunk = b""
@@ -209,7 +234,7 @@ class Uploads:
 
     def __init__(self, driver: Driver, metrics: Metrics) -> None:
         self._driver = driver
-        self._metrics = metrics
+        self._shared = _Shared(driver, metrics)
         self._calls: dict[int, asyncio.Task[Any]] = {}  # By task.
         self._displaced: set[asyncio.Task[Any]] = set()  # Calls that a newer one has cancelled.
 
@@ -221,13 +246,13 @@ class Uploads:
         answer: Answer,
     ) -> None:
         """Acknowledges an upload once it is durable. If it breaks off, its bytes stay spooled."""
-        upload = _StreamedUpload(self._driver, self._metrics, offer, chunks, answer)
+        upload = _StreamedUpload(self._shared, offer, chunks, answer)
         if await self._submit(caller, upload):
             await answer(pb.SubmitUpdateResponse(acknowledged=True))
 
     async def receive_whole(self, caller: Caller, offer: pb.Offer, data: bytes) -> None:
         """Returns once an upload that came in one message is durable."""
-        await self._submit(caller, _WholeUpload(self._driver, self._metrics, offer, data))
+        await self._submit(caller, _WholeUpload(self._shared, offer, data))
 
     async def _submit(self, caller: Caller, upload: _Upload) -> bool:
         task = upload.claim.task

@@ -27,7 +27,7 @@ def serve(
     config: Config, state: Path, metrics: Address | None, on_listening: Callable[[Address], None]
 ) -> None:
     """Serves on a free loopback port until the run is over or a signal comes."""
-    import asyncio
+    import uvloop
 
     from fl_server import daemon
 
@@ -41,7 +41,7 @@ def serve(
         credentials=None,
         on_listening=on_listening,
     )
-    asyncio.run(daemon.serve(config, options))
+    uvloop.run(daemon.serve(config, options))
 
 
 @dataclass(frozen=True)

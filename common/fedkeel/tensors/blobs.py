@@ -18,6 +18,7 @@ from fedkeel.process.disk import keeping_content, make_folder, stamp, sync, sync
 from fedkeel.tensors.bundles import DTYPES, Array, Arrays, Layout, Stored
 
 _HASHED_BYTES = 1 << 19
+_JOINED_BYTES = 1 << 20  # One copy of this costs less than taking the GIL for each tensor.
 DIGEST = re.compile("[0-9a-f]{64}")  # The file name of a published blob.
 _STAGED = re.compile(r"\.[0-9a-f]{32}")  # The file name of a staged one.
 
@@ -156,10 +157,13 @@ class Blobs:
     def stage(self, arrays: Arrays, reusable: bool = False) -> Staged:
         """Writes a bundle to a temporary file in the folder, and flushes it to disk."""
         path = (reusable and self.take_spare()) or self._staging_path()
-        hasher = blake3()
+        hasher, layout = blake3(), Layout.of(arrays)
+        pieces: Iterable[bytes | memoryview] = layout.pieces(arrays)
+        if layout.size <= _JOINED_BYTES:
+            pieces = [b"".join(pieces)]
         try:
             with open(path, "wb", _HASHED_BYTES, opener=keeping_content) as file:
-                for piece in Layout.of(arrays).pieces(arrays):
+                for piece in pieces:
                     hasher.update(piece)
                     file.write(piece)
                 file.truncate()

@@ -2,8 +2,8 @@
 
 `torch.compile` leaves the gradients' clipping and the optimiser outside its graph, which at a tiny
 batch loses most of the gain. Here a task's first step runs as usual while its operations are
-recorded, and PyTorch's compiler turns those into the program for the other steps. Every task records
-anew, and reuses a program only if its operations, constants and layouts are the same.
+recorded, and PyTorch's compiler turns those into the program for the other steps. Every task
+records anew, and reuses a program only if its operations, constants and layouts are the same.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
