@@ -31,8 +31,8 @@ from tests.support.daemons import free_address, history, wait_until
 from tests.support.paths import ROOT
 from tests.support.raw import Raw
 
-MEGABYTES, TRAINING_S, COHORT, LEASE_S = 0.6, 10, 100, 120
-WATCH_S, SCRAPE_S, AWAY_S = 60, 15, 5
+MEGABYTES, TRAINING_S, COHORT, LEASE_S = 0.6, 10, 100, 300
+WATCH_S, SCRAPE_S, AWAY_S = 75, 15, 5
 
 
 @contextmanager
@@ -106,7 +106,7 @@ def come_back(server, hosts):
 
 def measure(devices, haproxy):
     with certified_fleet(devices) as (daemons, probes_credentials):
-        rules = {"clients": COHORT, "roster": devices, "lease_s": LEASE_S}
+        rules = {"clients": COHORT, "roster": devices - 1, "lease_s": LEASE_S}
         flags = {"listen": free_address(), "rounds": 10**6, "round": rules}
         server, half = daemons.server("--metrics=127.0.0.1:0", **flags), devices // 2
         # One HAProxy for each half, since each needs two open files for a device.
@@ -114,9 +114,10 @@ def measure(devices, haproxy):
             behind_haproxy(daemons, server.address, half) if haproxy else server.address
             for _ in range(2)
         ]
+        parts = (0, half), (half, devices - half - 1)  # The last place is the probe's.
         hosts = [
-            start_devices(daemons, address, first, half, MEGABYTES, TRAINING_S)
-            for address, first in zip(addresses, (0, half), strict=True)
+            start_devices(daemons, address, first, count, MEGABYTES, TRAINING_S)
+            for address, (first, count) in zip(addresses, parts, strict=True)
         ]
         until(server, "round committed round=1 ", hosts)
         latencies, cpu = watch(server, probe_of(addresses[0], probes_credentials))

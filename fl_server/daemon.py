@@ -1,7 +1,6 @@
 """Starts and stops the server: checks its settings, binds its ports and connects its parts."""
 
 import asyncio
-import gc
 import signal
 import socket
 import time
@@ -20,7 +19,7 @@ from grpc_health.v1.health_pb2_grpc import add_HealthServicer_to_server
 from fedkeel.errors import UserError
 from fedkeel.process.address import Address
 from fedkeel.process.disk import claim
-from fedkeel.process.memory import return_freed_memory
+from fedkeel.process.memory import collect_garbage_seldom, return_freed_memory
 from fedkeel.protocol import clocks, transport
 from fedkeel.protocol.credentials import Credentials, read_certificate
 from fedkeel.settings.config import Config
@@ -146,7 +145,7 @@ async def serve(config: Config | None, options: Options) -> None:
         add_AdminServiceServicer_to_server(local_admin, administration.server)
         stack.enter_context(gate.announced(administration.address))
         watch = partial(orders.watch_absences, options.forget_after_s)
-        await _run(slot, [drive, watch], listeners, ends, options.on_listening)
+        await _run(slot, [drive, watch, collect_garbage_seldom], listeners, ends, options.on_listening)
         if presence.devices.is_stored:
             presence.save()
     log.info("stopped")
@@ -186,7 +185,6 @@ async def _run(
     on_listening: Callable[[Address], None] | None,
 ) -> None:
     """Starts the listeners and the `work`, and stops them once any of `ends` is set."""
-    gc.freeze()  # The imported modules would lengthen each pause of the collector.
     health = health_checks.HealthServicer()
     for listener in listeners:
         add_HealthServicer_to_server(health, listener.server)

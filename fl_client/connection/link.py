@@ -64,6 +64,11 @@ def _refusal_in(error: grpc.aio.AioRpcError) -> Refusal | None:
     return Refusal(reason, error.details() or "") if reason else None
 
 
+def _first_retry_s(ping_s: float) -> float:
+    """Returns the longest wait before a first retry. A large fleet's long lease spreads it out."""
+    return max(FIRST_RETRY_S, (ping_s - min(transport.PING_S)) / 3)
+
+
 class Stubs:
     """The gRPC stubs for two connections, one for small calls and one for transfers.
 
@@ -79,6 +84,8 @@ class Stubs:
         # lost its server from dialling all at once.
         backoff_s = random.uniform(1, min(0.6 * ping_s, _LONGEST_REDIAL_S))
         options.append(("grpc.max_reconnect_backoff_ms", round(1000 * backoff_s)))
+        first_s = min(max(_first_retry_s(ping_s), 0.2), backoff_s)
+        options.append(("grpc.initial_reconnect_backoff_ms", round(1000 * first_s)))
         if address.is_loopback:  # An HTTP proxy cannot reach this machine's loopback ports.
             options.append(("grpc.enable_http_proxy", 0))
         if name:
@@ -230,7 +237,7 @@ class Link:
 
         Raises Refusal if the server refuses it for good, and UserError if it can never succeed.
         """
-        longest_wait_s, waited_s = FIRST_RETRY_S, 0.0
+        longest_wait_s, waited_s = _first_retry_s(self._ping_s), 0.0
         while True:
             limit_s = min(self.retry_s, _LONGEST_REDIAL_S)
             try:

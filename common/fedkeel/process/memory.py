@@ -1,9 +1,13 @@
-"""Tuning what glibc's allocator does with freed memory. Other C libraries are left alone."""
+"""Tuning what Python's collector and glibc's allocator do with freed memory."""
 
+import asyncio
 import ctypes
+import gc
 import platform
+import time
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_LEAST_GAP_S, _GAP_RATIO = 10, 500  # Between full collections: seconds, and times their length.
 
 
 def _set_malloc_options(options: dict[int, int]) -> None:
@@ -29,3 +33,24 @@ def keep_freed_memory() -> None:
     By default each step's tensors go back to the system, and the next step pays for page faults.
     """
     _set_malloc_options({_M_MMAP_THRESHOLD: 32 << 20, _M_TRIM_THRESHOLD: 256 << 20})
+
+
+async def collect_garbage_seldom() -> None:
+    """Takes over Python's full garbage collections, until it is cancelled.
+
+    One stops the process while it looks at every open call, which with 10,000 devices takes most
+    of a second. Python would start one whenever a quarter of those calls had been renewed.
+    """
+    thresholds = gc.get_threshold()
+    gc.set_threshold(*thresholds[:2], 1 << 30)
+    gc.freeze()  # The imported modules need no looking at.
+    try:
+        took = 0.0
+        while True:
+            await asyncio.sleep(max(_LEAST_GAP_S, _GAP_RATIO * took))
+            began = time.thread_time()
+            gc.collect()
+            took = time.thread_time() - began
+    finally:
+        gc.unfreeze()
+        gc.set_threshold(*thresholds)

@@ -58,7 +58,6 @@ PING_S = 10, 45  # The least and the most time between a client's pings. It foll
 CLIENT_OPTIONS = [
     *_KEEPALIVE,
     ("grpc.use_local_subchannel_pool", 1),  # Each channel is a connection of its own.
-    ("grpc.initial_reconnect_backoff_ms", 200),
 ]
 # For a client's control connection. Its messages are small, so a ping is answered promptly.
 CONTROL_OPTIONS = [("grpc.http2.ping_timeout_ms", 18_000)]
