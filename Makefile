@@ -9,7 +9,7 @@ QUICK := tests/common --ignore tests/common/privacy \
 	tests/fl_server/core tests/fl_server/aggregation/test_aggregation.py \
 	-k "not test_combinations and not test_tables and not test_models and not test_buffers"
 
-.PHONY: help demo bench test test-quick test-architectures test-gpu test-network simulate lint format proto proto-check
+.PHONY: help demo bench bench-gpu test test-quick test-architectures test-gpu test-network test-deploy simulate lint format proto proto-check
 
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-19s %s\n", $$1, $$2}' Makefile
@@ -33,6 +33,9 @@ test-gpu: .venv/developing ## Compare a CUDA device with the CPU; DEVICE=cpu tri
 test-network: .venv/developing ## Train across a bad network (needs root and iproute2)
 	$(BIN)/pytest -m network
 
+test-deploy: .venv/developing .venv/kubernetes/bin/etcd ## Build, apply and start deploy/ (needs root)
+	PATH="$(abspath .venv/kubernetes/bin):$$PATH" $(BIN)/pytest -m '' tests/deploy
+
 simulate: .venv/developing ## Run the fault simulation for SEEDS seeds
 	$(BIN)/python -m tests.simulation 0 $(SEEDS)
 
@@ -43,8 +46,14 @@ bench: .venv/developing .venv/flower/installed ## Run the benchmarks; CIFAR10=FO
 	$(BIN)/python -m benchmarks.rounds $(FLOWER)
 	$(BIN)/python -m benchmarks.rounds
 	$(BIN)/python -m benchmarks.fleet
+	$(BIN)/python -m benchmarks.fleet 10000 haproxy
+	$(BIN)/python -m benchmarks.fleet cohorts
+	$(BIN)/python -m benchmarks.idle
 	$(BIN)/python -m benchmarks.masking $(FLOWER)
 	$(if $(CIFAR10),$(BIN)/python -m benchmarks.training "$(CIFAR10)",@echo "Set CIFAR10 to time whole rounds too.")
+
+bench-gpu: .venv/developing ## Time a GPU beside plain PyTorch; DEVICE=cpu tries a small form
+	$(BIN)/python -m benchmarks.gpu $(DEVICE)
 
 lint: .venv/developing ## Run ruff, mypy and import-linter
 	$(BIN)/ruff check .
@@ -91,6 +100,10 @@ proto-check: .venv/proto/installed ## Lint the schema, and compare the stubs wit
 	$(PYTHON) -m venv .venv/proto
 	$(BIN)/python -m pip --python $(TOOLS)/python install --quiet --group proto
 	@touch $@
+
+.venv/kubernetes/bin/etcd: | .venv/created
+	micromamba create --quiet --yes --prefix $(abspath .venv/kubernetes) --channel conda-forge \
+		kubernetes-server kubernetes-client etcd
 
 # Flower pins its own protobuf too.
 .venv/flower/installed: pyproject.toml | .venv/created

@@ -1,6 +1,8 @@
 # From the repository's root:  docker build -f deploy/Dockerfile --target TARGET -t NAME .
 # The targets are server, client and client-cuda.
-FROM python:3.12-slim AS base
+# BASE may be any Debian image with Python 3.11 or later, whose pip may install packages.
+ARG BASE=python:3.12-slim
+FROM ${BASE} AS base
 ENV PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore
 RUN useradd --uid 10001 --create-home fedkeel && install -d -o fedkeel /state /work
 RUN pip install "pip>=25.1"

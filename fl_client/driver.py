@@ -11,6 +11,7 @@ import structlog
 
 from fedkeel.errors import Reason, Refusal, UserError
 from fedkeel.process.command import one_line
+from fedkeel.process.memory import release_kept_memory
 from fedkeel.protocol import transport, wire
 from fedkeel.protocol.tasks import Kind, MaskedValues, Reply, Score
 from fedkeel.tensors.blobs import DamagedBlob
@@ -38,6 +39,8 @@ _TASK_REFUSALS = (
     Reason.CONFLICT,
     Reason.INVALID,
 )
+
+_IDLE_S = 5
 
 WriteModel = Callable[[ClientState, core.Deliver, threading.Event], Awaitable[bool]]
 
@@ -74,6 +77,7 @@ class Driver:
         self._patience_s = patience_s
         self._write_model = write_model
         self._is_alone = is_alone
+        self._has_worked = False
         self._next_answer: pb.PollResponse | None = None  # It came with an acknowledgement.
         self._stop = threading.Event()
         self._kind = Kind.TRAINING  # Of the last task; an outbox found on disk holds an update.
@@ -99,6 +103,7 @@ class Driver:
                     # The server has been restored. Starting again from the disk is always right.
                     effects, outcome = core.take_part(self._folder.journal), None
             await self._save(self._folder.journal, over=True)
+            await self._mirror()
         finally:
             self.stop_work()
             if self.joined:
@@ -113,6 +118,10 @@ class Driver:
         except asyncio.CancelledError:
             await saving
             raise
+
+    async def _mirror(self) -> None:
+        if self._folder.mirror:
+            await asyncio.to_thread(self._folder.mirror, self.caller.client)
 
     @asynccontextmanager
     async def _failing_if_stuck(self, task: int) -> AsyncIterator[None]:
@@ -162,11 +171,12 @@ class Driver:
                 self.task, self._kind, self._stop = task.id, task.kind, threading.Event()
                 async with self._failing_if_stuck(task.id):
                     result = await self._work(effect)
-                self.task = 0
+                self.task, self._has_worked = 0, True
                 if result is None:
                     self._metrics.tasks.labels(task.kind, "cancelled").inc()
                 return result
             case core.Submit():
+                await self._mirror()
                 return await self._submit(effect)
             case core.Save(journal):
                 await self._save(journal)
@@ -191,10 +201,18 @@ class Driver:
             timeout = (request.wait_s or transport.POLL_S) + CALL_S
             return await stubs.federation.Poll(request, timeout=timeout)
 
+        release = asyncio.get_running_loop().call_later(_IDLE_S, self._release_memory)
         try:
             return await self._link.call(attempt)
         finally:
             self.is_polling = False
+            release.cancel()
+
+    def _release_memory(self) -> None:
+        """Once after each task, if no other has followed it for a while."""
+        if self._is_alone and self._has_worked:
+            self._has_worked = False
+            release_kept_memory()
 
     async def _work(self, work: core.Work) -> object:
         try:

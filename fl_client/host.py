@@ -82,6 +82,8 @@ class Options:
     max_download: int | None = None
     model_out: Path | None = None  # Only for a process with one client.
     demands: Demands = Demands()  # noqa: RUF009
+    server_name: str | None = None  # In the server's certificate, if that is not its host's.
+    mirror: Callable[[str], None] | None = None  # Copies a client's state to a safer place.
 
 
 async def host(clients: Sequence[HostedClient], options: Options) -> None:
@@ -109,6 +111,8 @@ class _Host:
         self._clients = clients
         is_device = len(clients) == 1  # A thousand simulated clients would fill a disk with spares.
         self._folders = [StateFolder(client.state, client.name, is_device) for client in clients]
+        for folder in self._folders:
+            folder.mirror = options.mirror
         self._options = options
         self.app_parts = tuple(part for part in APP_PARTS if getattr(options.app, part))
         self.keeps_model = options.model_out is not None
@@ -121,7 +125,7 @@ class _Host:
         if isinstance(own, Identity):
             self._link = Link(options.server, self._metrics, own.credentials, SERVER_NAME, *caps)
         else:
-            self._link = Link(options.server, self._metrics, own, None, *caps)
+            self._link = Link(options.server, self._metrics, own, options.server_name, *caps)
 
     async def run(self) -> None:
         options = self._options

@@ -1,6 +1,7 @@
 """A client's state folder: its journal, and the blobs that the journal names."""
 
 import shutil
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated
@@ -16,6 +17,7 @@ from fl_client.core import Journal
 
 FORMAT = 2  # Format 1 lacks only fields that have defaults.
 JOURNAL = "journal.json"
+CONSTANTS = "constants"
 PAST = "past"
 PAST_RUNS = 5  # How many earlier runs' state is kept.
 
@@ -41,8 +43,10 @@ class StateFolder:
     def __init__(self, folder: Path, client: str | None = None, keeps_spare: bool = False) -> None:
         self.folder = folder
         self.blobs = Blobs(folder / "tensors")
-        self.constants = Blobs(folder / "constants")  # A cache, which may be deleted at any time.
+        self.constants = Blobs(folder / CONSTANTS)  # A cache, which may be deleted at any time.
         self.client = client or ""
+        # If set, this is called with the client's name before any result leaves, and at the end.
+        self.mirror: Callable[[str], None] | None = None
         self._keeps_spare = keeps_spare
         self._swept = self._has_new_blobs = False
         self._read()

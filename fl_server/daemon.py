@@ -76,6 +76,7 @@ class Options:
     credentials: Credentials | None  # The operator's own, in place of the state's authority.
     on_listening: Callable[[Address], None] | None = None  # Called once clients can dial in.
     forget_after_s: float | None = None  # The absence after which a device is forgotten.
+    trusts_names: bool = False  # Even under TLS, a caller is whichever client it says it is.
     trackers: Trackers = field(default_factory=Trackers)
 
 
@@ -104,7 +105,8 @@ async def serve(config: Config | None, options: Options) -> None:
             check_resume(state, config)
         elif not (state / LEDGER).exists() and not (state / RECORD).exists():
             check_unused(state)
-        limits = connection_limits(bool(credentials))
+        certifies_names = bool(credentials) and not options.trusts_names
+        limits = connection_limits(certifies_names)
         fleet = _Listener("--listen", options.listen, credentials, limits)
         administration = _Listener("administration", Address("127.0.0.1", 0))
         listeners = [fleet, administration]
@@ -114,7 +116,7 @@ async def serve(config: Config | None, options: Options) -> None:
         if options.metrics:
             metrics.registry.serve(options.metrics)
 
-        slot, ends = Slot(presence, metrics, bool(credentials)), [stopped]
+        slot, ends = Slot(presence, metrics, certifies_names), [stopped]
         if config is None or options.forget_after_s:
             presence.save()
         if config:
@@ -133,7 +135,7 @@ async def serve(config: Config | None, options: Options) -> None:
         overview = Overview(slot, scheduler, _expiries(credentials))
         metrics.registry.register(Gauges(state, overview.gauges))
 
-        authoriser = Authoriser(metrics, Revocations(state) if credentials else None, presence)
+        authoriser = Authoriser(metrics, Revocations(state) if certifies_names else None, presence)
         router = cast(FederationServiceServicer, Router(slot, authoriser, metrics))
         add_FederationServiceServicer_to_server(router, fleet.server)
         if authority:
@@ -145,7 +147,9 @@ async def serve(config: Config | None, options: Options) -> None:
         add_AdminServiceServicer_to_server(local_admin, administration.server)
         stack.enter_context(gate.announced(administration.address))
         watch = partial(orders.watch_absences, options.forget_after_s)
-        await _run(slot, [drive, watch, collect_garbage_seldom], listeners, ends, options.on_listening)
+        await _run(
+            slot, [drive, watch, collect_garbage_seldom], listeners, ends, options.on_listening
+        )
         if presence.devices.is_stored:
             presence.save()
     log.info("stopped")

@@ -1,13 +1,25 @@
-"""Writes deploy/grafana/dashboards/*.json from the panels listed here.
+"""Writes deploy/grafana/dashboards/*.json from the panels listed here, with Grafana's SDK.
 
 python scripts/make_dashboards.py
 """
 
-import json
 from pathlib import Path
+from string import ascii_uppercase
+
+from grafana_foundation_sdk.builders import bargauge, prometheus, timeseries
+from grafana_foundation_sdk.builders import stat as stats
+from grafana_foundation_sdk.builders.common import ReduceDataOptions, VizLegendOptions
+from grafana_foundation_sdk.builders.dashboard import Dashboard, DashboardLink, FieldColor
+from grafana_foundation_sdk.cog.encoder import JSONEncoder
+from grafana_foundation_sdk.models import common
+from grafana_foundation_sdk.models.dashboard import (
+    DashboardLinkType,
+    DataSourceRef,
+    FieldColorModeId,
+)
 
 FOLDER = Path(__file__).parents[1] / "deploy" / "grafana" / "dashboards"
-SOURCE = {"type": "prometheus", "uid": "fedkeel-prometheus"}
+SOURCE = DataSourceRef("prometheus", "fedkeel-prometheus")
 SIZES = {"stat": (4, 4), "timeseries": (8, 8), "bargauge": (8, 8)}  # Of 24 columns.
 SERVER = "and on (job, instance) fedkeel_round"  # Whatever its job is called.
 # The window for what is counted once a round. Grafana's own $__rate_interval is about a minute, so
@@ -171,43 +183,33 @@ DASHBOARDS = {
 }
 
 
+def panel(kind, title, unit, queries):
+    if kind == "stat":
+        text = common.BigValueTextMode.NAME if any(queries) else common.BigValueTextMode.VALUE
+        built = stats.Panel().text_mode(text).color_mode(common.BigValueColorMode.NONE)
+    elif kind == "bargauge":
+        built = bargauge.Panel().orientation(common.VizOrientation.HORIZONTAL)
+    else:
+        legend = VizLegendOptions().show_legend(True).placement(common.LegendPlacement.BOTTOM)
+        built = timeseries.Panel().legend(legend)
+    if kind != "timeseries":
+        built.reduce_options(ReduceDataOptions().calcs(["lastNotNull"]))
+    for letter, (legend, query) in zip(ascii_uppercase, queries.items(), strict=False):
+        target = prometheus.Dataquery().ref_id(letter).expr(query).legend_format(legend)
+        built.with_target(target.range() if kind == "timeseries" else target.instant())
+    width, height = SIZES[kind]
+    colours = FieldColor().mode(FieldColorModeId.PALETTE_CLASSIC)
+    built.title(title).datasource(SOURCE).unit(unit).color_scheme(colours)
+    return built.span(width).height(height)
+
+
 def dashboard(name):
-    panels, x, y = [], 0, 0
-    for kind, title, unit, queries in DASHBOARDS[name]:
-        width, height = SIZES[kind]
-        now = {"instant": kind != "timeseries", "range": kind == "timeseries"}
-        targets = [
-            {"refId": chr(ord("A") + place), "expr": query, "legendFormat": legend, **now}
-            for place, (legend, query) in enumerate(queries.items())
-        ]
-        options = {
-            "stat": {"textMode": "name" if any(queries) else "value", "colorMode": "none"},
-            "bargauge": {"orientation": "horizontal"},
-        }
-        panels.append(
-            {
-                "id": len(panels) + 1,
-                "type": kind,
-                "title": title,
-                "datasource": SOURCE,
-                "gridPos": {"x": x, "y": y, "w": width, "h": height},
-                "fieldConfig": {"defaults": {"unit": unit, "color": {"mode": "palette-classic"}}},
-                "options": options.get(kind, {}),
-                "targets": targets,
-            }
-        )
-        x, y = (0, y + height) if x + width == 24 else (x + width, y)
-    content = {
-        "uid": f"fedkeel-{name}",
-        "title": f"Fedkeel: {name}",
-        "tags": ["fedkeel"],
-        "schemaVersion": 39,
-        "refresh": "10s",
-        "time": {"from": "now-1h", "to": "now"},
-        "links": [{"type": "dashboards", "tags": ["fedkeel"], "keepTime": True}],
-        "panels": panels,
-    }
-    return json.dumps(content, indent=1) + "\n"
+    others = DashboardLink("Fedkeel").type(DashboardLinkType.DASHBOARDS).tags(["fedkeel"])
+    built = Dashboard(f"Fedkeel: {name}").uid(f"fedkeel-{name}").tags(["fedkeel"])
+    built.refresh("10s").time("now-1h", "now").link(others.keep_time(True))
+    for number, parts in enumerate(DASHBOARDS[name], 1):
+        built.with_panel(panel(*parts).id(number))
+    return JSONEncoder(sort_keys=True, indent=1).encode(built.build()) + "\n"
 
 
 if __name__ == "__main__":

@@ -2,12 +2,14 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Protocol
 
 from fedkeel.app import App
 from fedkeel.process.address import Address
+from fedkeel.protocol.credentials import SERVER_NAME, Credentials
 from fedkeel.settings.config import Recipe
 from fl_client import data
 from fl_client.compute.devices import choose_device
@@ -36,10 +38,15 @@ def host_clients(
     device: str,
     gpu_turn: int = 0,
     threads: int | None = None,
+    credentials: Credentials | None = None,
+    check_folder: Callable[[str, Splits], None] = lambda folder, whole: None,
+    mirror: Callable[[str], None] | None = None,
 ) -> None:
     """Runs the clients until the run is over. Each keeps its state in a folder under `states`.
 
     With the device "auto", processes take the machine's GPUs in the order of `gpu_turn`.
+    `check_folder` may refuse a folder's samples. `mirror` is called with a client's name whenever
+    its state must be safe before it goes on.
     """
     read_so_far: dict[str, Splits] = {}
 
@@ -47,9 +54,12 @@ def host_clients(
         def read_folder(folder: str) -> Splits:
             if folder not in read_so_far:
                 read_so_far[folder] = data.read(Path(folder), recipe, app, image_cache)
+                check_folder(folder, read_so_far[folder])
             return read_so_far[folder]
 
         return client.gather(read_folder)
 
     hosted = [HostedClient(each.name, states / each.name, partial(read, each)) for each in clients]
-    asyncio.run(host(hosted, Options(server, choose_device(device, gpu_turn), app, threads)))
+    chosen = choose_device(device, gpu_turn)
+    options = Options(server, chosen, app, threads, identity=credentials, mirror=mirror)
+    asyncio.run(host(hosted, replace(options, server_name=SERVER_NAME if credentials else None)))

@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from fedkeel.errors import UserError
+from fedkeel.process.disk import LOCK
 from fedkeel.tensors.blobs import DamagedBlob
 from fedkeel.tensors.bundles import Array
 from fl_client.personal_model import PersonalModel
-from fl_client.state_folder import JOURNAL, StateFolder
+from fl_client.state_folder import CONSTANTS, JOURNAL, StateFolder
 
 
 def is_client_state(folder: Path) -> bool:
@@ -73,3 +74,14 @@ def find_damage(folder: Path) -> list[str]:
     except UserError as error:
         damage.append(str(error))
     return damage
+
+
+def state_files(folder: Path) -> list[str]:
+    """Names the files that a client needs to go on elsewhere, by their paths within its folder."""
+    paths = (path.relative_to(folder) for path in folder.rglob("[!.]*") if path.is_file())
+    return [str(path) for path in paths if path.parts[0] not in (CONSTANTS, LOCK)]
+
+
+def is_index(name: str) -> bool:
+    """Returns whether one of those files names others, and so must be written after them."""
+    return name.endswith(".json")

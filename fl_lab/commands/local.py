@@ -3,7 +3,7 @@
 import json
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -56,18 +56,31 @@ def run(
     ] = False,
     tensorboard: command.TensorBoard = None,
     mlflow: command.MLflow = None,
+    ray: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Run the clients on this Ray cluster.")
+    ] = None,
+    gpus: Annotated[
+        float | None,
+        typer.Option(metavar="PART", help="On Ray, the part of a GPU for each client process."),
+    ] = None,
 ) -> None:
     """Run a server and its clients on this machine. Run again to resume."""
     with _resumable():
         command.start_logs(command.LogFormat.TEXT)
         from fedkeel.settings.config_file import load
+        from fl_lab.local.cluster.placement import cluster_at
         from fl_lab.local.simulation import run_and_describe
         from fl_server.interface.tracking import Trackers
 
+        if gpus is not None and not (ray and (gpus == 0 or 0.001 <= gpus <= 1)):
+            raise UserError("--gpus goes with --ray, and is from 0.001 to 1, or 0 for none")
         named = [f"simulation.app={own_app}"] if own_app else []
         config = load(file, [*(overrides or ()), *named])
         trackers = Trackers.checked(tensorboard, mlflow)
-        run_and_describe(config, out, print, device, baselines, trackers, metrics=metrics)
+        with cluster_at(ray, gpus, device) if ray else nullcontext() as cluster:
+            run_and_describe(
+                config, out, print, device, baselines, trackers, metrics=metrics, cluster=cluster
+            )
 
 
 @app.command()

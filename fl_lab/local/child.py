@@ -20,6 +20,12 @@ from structlog.typing import EventDict
 from fedkeel.process import command
 
 
+def traceback_in(logger: Any, level: str, event: EventDict) -> str:
+    """Returns the traceback that a log entry holds, or ""."""
+    traceback = structlog.processors.format_exc_info(logger, level, dict(event)).get("exception")
+    return traceback.rstrip("\n") + "\n" if traceback else ""
+
+
 class Parent:
     """The process that started this one. The last command-line argument is the pipe to it."""
 
@@ -73,7 +79,6 @@ class Parent:
 
     def _tell_traceback(self, logger: Any, level: str, event: EventDict) -> EventDict:
         """A log processor. A daemon logs the traceback of an error that it survives."""
-        formatted = structlog.processors.format_exc_info(logger, level, dict(event))
-        if traceback := formatted.get("exception"):
-            self.tell(traceback=traceback.rstrip("\n") + "\n")
+        if traceback := traceback_in(logger, level, event):
+            self.tell(traceback=traceback)
         return event

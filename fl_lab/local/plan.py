@@ -71,16 +71,15 @@ class Plan:
         """Returns a digest of the app's source and every byte of data, however it is divided."""
         hasher = blake3(self.app_digest.encode())
         for folder, whole in self.datasets.items():
-            hasher.update(ascii(_fingerprints(whole)).encode())
-            for path in files_beyond_fingerprint(folder, whole, self.app):
-                with open(path, "rb", buffering=0) as file:
-                    while piece := file.read(1 << 16):
-                        hasher.update(piece)
+            _hash_folder(hasher, folder, whole, self.app)
         return hasher.hexdigest()
 
-    def client_groups(self, cpus: int) -> list[list[Share]]:
-        """Returns the clients of each process, so that all have about as much data."""
-        count = min(self.config.simulation.processes or self._process_count(cpus), len(self.shares))
+    def processes(self, cpus: int) -> int:
+        """Returns how many client processes to start on one machine."""
+        return min(self.config.simulation.processes or self._process_count(cpus), len(self.shares))
+
+    def client_groups(self, count: int) -> list[list[Share]]:
+        """Returns the clients of each of `count` processes, so that all have about as much data."""
         ordered = sorted(self.shares, key=lambda share: -len(share.train))
         return [ordered[index::count] for index in range(count)]
 
@@ -99,6 +98,20 @@ class Plan:
         if light and long_round and many_clients_per_core:
             return 2 * cpus
         return min(cpus, cohort)
+
+
+def _hash_folder(hasher: blake3, folder: Path, whole: Splits, app: App) -> None:
+    hasher.update(ascii(_fingerprints(whole)).encode())
+    for path in files_beyond_fingerprint(folder, whole, app):
+        with open(path, "rb", buffering=0) as file:
+            while piece := file.read(1 << 16):
+                hasher.update(piece)
+
+
+def folder_digest(folder: Path, whole: Splits, app: App) -> str:
+    """Returns a digest of every byte of one folder's data."""
+    _hash_folder(hasher := blake3(), folder, whole, app)
+    return hasher.hexdigest()
 
 
 def _fingerprints(splits: Splits) -> list[object]:

@@ -1,8 +1,9 @@
-"""`fedkeel run`: one real server process and some client processes, on loopback."""
+"""`fedkeel run`: one real server process and some client processes, here or on a Ray cluster."""
 
 import shutil
 import sys
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from fedkeel.settings.config import Config
 from fl_client.interface import check_device
 from fl_client.interface.stored import has_finished
 from fl_lab.local.apps.packed import DIGEST_PREFIX
+from fl_lab.local.cluster.placement import Cluster, RayHost
 from fl_lab.local.plan import Plan, cores
 from fl_lab.local.processes import Child, ChildRefused
 from fl_lab.local.progress import Bar, RunProgress
@@ -32,11 +34,12 @@ _WATCH_S = 0.2
 
 
 class Resources(NamedTuple):
-    """The part of the machine that a run takes."""
+    """The part of the machine that a run takes, and the cluster for its clients if it has one."""
 
     device: str
     cpus: int
     gpu_turn: int = 0  # Client processes take the GPUs in turn, counting from this number.
+    cluster: Cluster | None = None
 
 
 def run(config: Config, out: Path, device: str = "auto", metrics: str | None = None) -> Version:
@@ -53,7 +56,8 @@ def run_plan(
 ) -> Version:
     """Does the same as `run`, for a plan that is already made."""
     server_side.check_first_weights(plan.config)
-    check_device(resources.device)
+    if not resources.cluster:
+        check_device(resources.device)
     with claim(out):
         digests = {"data": plan.fingerprint(), "app": plan.app_digest}
         fresh = _starts_afresh(out, plan, digests)
@@ -156,7 +160,10 @@ def _finished(out: Path, plan: Plan) -> bool:
 
 def _supervise(plan: Plan, out: Path, resources: Resources, metrics: str | None) -> None:
     """Starts the server and client processes, and stops them when the run ends or fails."""
-    config, groups = plan.config, plan.client_groups(resources.cpus)
+    config, cluster = plan.config, resources.cluster
+    groups = plan.client_groups(
+        cluster.processes(plan) if cluster else plan.processes(resources.cpus)
+    )
     settings = config.model_dump(exclude_unset=True)
     replace_file(out / _SETTINGS, tomli_w.dumps(settings).encode(errors="replace"))
     (out / _LOGS).mkdir(exist_ok=True)
@@ -166,15 +173,16 @@ def _supervise(plan: Plan, out: Path, resources: Resources, metrics: str | None)
         label = plan.label or config.title
         bar = stack.enter_context(Bar(label))
         display = RunProgress(bar, label, config.rounds, before.committed)
-        hosts = []
-        for index in range(len(groups)):
-            hosts.append(Child("fl_lab.local.client_process", out / _LOGS / f"clients-{index}.log"))
-            stack.callback(hosts[-1].kill)
+        logs = [out / _LOGS / f"clients-{index}.log" for index in range(len(groups))]
+        hosts: Sequence[Child | RayHost]
+        if cluster:
+            reach, hosts = stack.enter_context(cluster.hosting(plan, out / CLIENTS, logs))
+        else:
+            reach, hosts = None, [_start_host(log, stack) for log in logs]
         server = Child("fl_lab.local.server_process", out / _LOGS / "server.log")
         stack.callback(server.stop)  # It stops first, so that it logs no lost clients.
-        server.send(
-            {"config": str(out / _SETTINGS), "state": str(out / SERVER), "metrics": metrics}
-        )
+        places = {"config": str(out / _SETTINGS), "state": str(out / SERVER)}
+        server.send(places | {"metrics": metrics, "reach": reach})
         shared: dict[str, object] = {
             "server": _wait_for_address(server),
             "app": config.simulation.app,
@@ -184,9 +192,15 @@ def _supervise(plan: Plan, out: Path, resources: Resources, metrics: str | None)
             "states": str(out / CLIENTS),
         }
         for index, (host, shares) in enumerate(zip(hosts, groups, strict=True)):
-            own = {"gpu_turn": resources.gpu_turn + index, "shares": shares}
+            own: dict[str, object] = {"gpu_turn": resources.gpu_turn + index, "shares": shares}
             host.send(shared | own, plan.packed.pickled if plan.packed else b"")
         _watch(out, plan, server, hosts, display, before)
+
+
+def _start_host(log: Path, stack: ExitStack) -> Child:
+    host = Child("fl_lab.local.client_process", log)
+    stack.callback(host.kill)
+    return host
 
 
 def threads_each(config: Config, cpus: int, processes: int) -> int:
@@ -206,7 +220,7 @@ def _watch(
     out: Path,
     plan: Plan,
     server: Child,
-    hosts: list[Child],
+    hosts: Sequence[Child | RayHost],
     display: RunProgress,
     before: server_side.Progress,
 ) -> None:

@@ -24,6 +24,7 @@ from fl_lab.local.apps.digest import digest_of
 from fl_lab.local.apps.packed import PackedApp, pack
 from fl_lab.local.apps.randomness import random_state_kept
 from fl_lab.local.baselines import check_comparable, run_baselines
+from fl_lab.local.cluster.placement import Cluster
 from fl_lab.local.plan import Plan, cores
 from fl_lab.local.progress import show_line
 from fl_lab.local.run import Resources, run_plan
@@ -162,9 +163,10 @@ def run_and_describe(
     *,
     packed: PackedApp | None = None,
     metrics: str | None = None,
+    cluster: Cluster | None = None,
 ) -> Run:
     """Runs or resumes a federation and any baselines, and gives `say` their scores in lines."""
-    plan, resources = plan_for(config, out, packed), Resources(device, cores())
+    plan, resources = plan_for(config, out, packed), Resources(device, cores(), cluster=cluster)
     if baselines:
         check_comparable(plan)
     last = run_plan(plan, out, resources, metrics, trackers)

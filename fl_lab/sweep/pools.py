@@ -1,10 +1,7 @@
 """Runs a sweep's cells, in processes of this machine or on a Ray cluster."""
 
 import json
-import logging
-import os
 import queue
-import socket
 import sys
 import threading
 import time
@@ -15,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from fedkeel.errors import UserError
-from fedkeel.process.address import Address
 from fedkeel.process.disk import make_folder
+from fl_lab.local.cluster.joining import NODE_LOSSES, joined
 from fl_lab.local.processes import Child
 from fl_lab.sweep.cells import RUNS, Cell
 from fl_lab.sweep.grid import Options
@@ -24,8 +21,7 @@ from fl_lab.sweep.grid import Options
 Arguments = dict[str, Any]
 Submit = Callable[[Arguments], Future[str]]  # The answer is JSON: a result or an error.
 
-_WATCH_S, _CONNECT_S = 0.2, 10
-_NODE_LOSSES = 5  # How often a cell is started again after its node is lost.
+_WATCH_S = 0.2
 
 
 def arguments_for(cell: Cell, out: Path, device: str, cpus: int) -> Arguments:
@@ -96,27 +92,11 @@ def within_allotment(arguments: Arguments, gpus: float) -> Arguments:
 @contextmanager
 def on_ray(address: str, options: Options) -> Iterator[Submit]:
     """Yields a function that submits a cell to Ray. The nodes need no shared disk."""
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    try:
+    with joined(address) as offers:
         import ray
-    except ImportError:
-        raise UserError("--ray needs Ray; install Fedkeel with the extra [ray]") from None
-    try:
-        if address != "auto":  # Ray itself would go on dialling for minutes.
-            head = Address.parse(address.removeprefix("ray://"), "--ray")
-            socket.create_connection((head.host, head.port), _CONNECT_S).close()
-        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
-    except (OSError, RuntimeError) as error:  # The second, for another version of Ray or Python.
-        raise UserError(
-            f"cannot join a Ray cluster at {address} ({error}); "
-            "give the address that `ray start --head` printed, and its token"
-        ) from None
-    try:
+
         cpus, gpus = options.cpus, options.gpus
-        offers = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         if not any(o.get("CPU", 0) >= cpus and o.get("GPU", 0) >= gpus for o in offers):
             print(f"Waiting for a node with {cpus} CPUs and {gpus:g} GPUs.", file=sys.stderr)
-        task = ray.remote(num_cpus=cpus, num_gpus=gpus, max_retries=_NODE_LOSSES)(_run_in_child)
+        task = ray.remote(num_cpus=cpus, num_gpus=gpus, max_retries=NODE_LOSSES)(_run_in_child)
         yield lambda arguments: task.remote(within_allotment(arguments, gpus)).future()
-    finally:
-        ray.shutdown()

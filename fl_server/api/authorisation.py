@@ -33,7 +33,7 @@ async def refuse(context: Context, refusal: Refusal) -> None:
 
 
 class Authoriser:
-    """Admits calls. Without `revocations` there is no TLS, and a caller is taken at its word."""
+    """Admits calls. Without `revocations`, as without TLS, a caller is taken at its word."""
 
     def __init__(
         self, metrics: Metrics, revocations: Revocations | None, presence: Presence

@@ -166,6 +166,10 @@ class Authority:
         """Makes the server's certificate anew for each start. Its key is never stored."""
         return self._with_new_key(_name(SERVER_NAME), clocks.FOREVER, server=True)
 
+    def host_credentials(self) -> Credentials:
+        """Returns credentials for a process that hosts a simulation's clients."""
+        return self._with_new_key(_name("simulation"), clocks.FOREVER)
+
     def invite(self, name: str, life: timedelta, uses: int = 0) -> str:
         """Returns an invitation as the text that a device is given. With `uses` it is shared."""
         generation = self.revocations.invite(name, uses)

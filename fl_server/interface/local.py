@@ -1,14 +1,18 @@
 """Serves a run on this machine, and tells the process that supervises it how the run stands."""
 
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 
 from fedkeel.process.address import Address
+from fedkeel.protocol.credentials import Credentials
 from fedkeel.settings.config import Config
 from fl_server.core.clients.fleet import FAILURES_BEFORE_REST
 from fl_server.core.records import Run, Version
 from fl_server.core.scoring.criterion import Criterion
+from fl_server.identity.authority import Authority
 from fl_server.storage.first_weights import read_first_weights
 from fl_server.storage.ledger import LEDGER, Ledger
 from fl_server.storage.resume import check_resume as check_resume
@@ -23,22 +27,43 @@ def check_first_weights(config: Config) -> None:
     read_first_weights(config)
 
 
+def throwaway_credentials() -> tuple[Credentials, Credentials]:
+    """Returns credentials for a server and for its client processes, from a new authority.
+
+    The authority's key is not kept, so nobody else can ever get in.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        Authority.create(Path(folder), timedelta(days=1))
+        authority = Authority.open(Path(folder))
+    assert authority
+    return authority.server_credentials(), authority.host_credentials()
+
+
 def serve(
-    config: Config, state: Path, metrics: Address | None, on_listening: Callable[[Address], None]
+    config: Config,
+    state: Path,
+    metrics: Address | None,
+    on_listening: Callable[[Address], None],
+    host: str,
+    credentials: Credentials | None,
 ) -> None:
-    """Serves on a free loopback port until the run is over or a signal comes."""
+    """Serves on a free port until the run is over or a signal comes.
+
+    Any process that gets in may speak for any client, since each hosts many.
+    """
     import uvloop
 
     from fl_server import daemon
 
     options = daemon.Options(
         state,
-        listen=Address("127.0.0.1", 0),
+        listen=Address(host, 0),
         metrics=metrics,
         health=None,
         stay=False,
         insecure=False,
-        credentials=None,
+        credentials=credentials,
+        trusts_names=True,
         on_listening=on_listening,
     )
     uvloop.run(daemon.serve(config, options))

@@ -29,6 +29,7 @@ class Faults:
     unavailable: float = 0  # A device leaves its owner's terms for a while.
     unfit: float = 0  # A device does not fit the run, until its owner mends it.
     forget: float = 0  # An operator forgets a client, which then joins as a new one.
+    unsettled: float = 0  # The driver stores and answers an event, and lets the core settle later.
 
 
 @dataclass(frozen=True)
@@ -118,4 +119,5 @@ def _clear_scenario(seed):
     faults = replace(
         faults, unavailable=sometimes(0.3), unfit=sometimes(0.05), forget=sometimes(0.1)
     )
+    faults = replace(faults, unsettled=sometimes(0.7))
     return Scenario(config, characters, faults, faults_end)

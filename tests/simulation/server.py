@@ -80,7 +80,7 @@ class Server:
             outcome = event(core)
         except Refusal as refusal:
             outcome = refusal
-        effects = core.settle()
+        effects = core.take_effects() if world.happens("unsettled") else core.settle()
         world.oracle.check_absences(core, world)
         self._may_crash()
         if self.staged or effects.writes or effects.collect:

@@ -10,8 +10,12 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _LEAST_GAP_S, _GAP_RATIO = 10, 500  # Between full collections: seconds, and times their length.
 
 
+def _has_glibc() -> bool:
+    return platform.libc_ver()[0] == "glibc"
+
+
 def _set_malloc_options(options: dict[int, int]) -> None:
-    if platform.libc_ver()[0] == "glibc":
+    if _has_glibc():
         for option, value in options.items():
             ctypes.CDLL(None).mallopt(option, value)
 
@@ -33,6 +37,12 @@ def keep_freed_memory() -> None:
     By default each step's tensors go back to the system, and the next step pays for page faults.
     """
     _set_malloc_options({_M_MMAP_THRESHOLD: 32 << 20, _M_TRIM_THRESHOLD: 256 << 20})
+
+
+def release_kept_memory() -> None:
+    """Gives the system the freed blocks that the allocator has kept. An idle client calls it."""
+    if _has_glibc():
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 async def collect_garbage_seldom() -> None:

@@ -36,10 +36,9 @@ def test_every_file_and_folder_is_flushed_through_the_drives_cache(flushed, tmp_
     replace_file(tmp_path / "new" / "file", b"content")
     blobs = Blobs(tmp_path / "blobs")
     blobs.publish([blobs.stage(arrays)])
-    spool = Spool(tmp_path / "spool")
-    upload, _ = spool.begin(1, digest_of(arrays), Layout.of(arrays))
-    spool.append(upload, arrays["weight"].tobytes())
-    spool.finish(upload, digest_of(arrays))
+    upload = Spool(tmp_path / "spool", blobs).begin(1, digest_of(arrays), Layout.of(arrays), False)
+    upload.append(arrays["weight"].tobytes())
+    upload.finish()
     durable = {tmp_path, *tmp_path.rglob("*")} - {tmp_path / "spool"}  # An upload moves to blobs/.
     assert {*flushed["full"]} == {path.stat().st_ino for path in durable}
     assert not flushed["plain"]

@@ -5,8 +5,6 @@ import re
 import runpy
 import shutil
 import subprocess
-import urllib.parse
-import urllib.request
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,8 +16,9 @@ from PIL import Image
 from fedkeel.tensors.moments import Moments
 from fl_server.aggregation import layer_health as health
 from fl_server.monitoring.gauges import MOST_DEVICES
-from tests.support.daemons import Daemons, Process, answer, free_address, history, wait_until
+from tests.support.daemons import Daemons, Process, answer, history, wait_until
 from tests.support.paths import ROOT
+from tests.support.prometheus import get, start_prometheus
 from tests.support.raw import Raw
 
 RULES, DASHBOARDS = ROOT / "deploy" / "prometheus", ROOT / "deploy" / "grafana" / "dashboards"
@@ -33,14 +32,6 @@ PROMETHEUS = pytest.mark.skipif(
     not (shutil.which("prometheus") and shutil.which("promtool")),
     reason="needs prometheus and promtool, from Debian's prometheus package",
 )
-
-
-def get(address, path, **query):
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with opener.open(
-        f"http://{address}/{path}?{urllib.parse.urlencode(query)}", timeout=20
-    ) as page:
-        return page.read()
 
 
 def promtool(*words, **options):
@@ -111,23 +102,7 @@ def fleet(images, tmp_path_factory):
 @pytest.fixture(scope="module")
 def query(fleet):
     """Starts Prometheus with the shipped configuration, and returns a function that asks it."""
-    config = yaml.safe_load((RULES / "prometheus.yml").read_text())
-    config |= {"global": {"scrape_interval": "1s"}, "rule_files": [str(RULES / "alerts.yml")]}
-    server_job, client_job = config["scrape_configs"]
-    server_job["static_configs"] = [{"targets": [fleet.server_page]}]
-    client_job["static_configs"] = [{"targets": fleet.client_pages}]
-    folder, address = fleet.daemons.folder, free_address()
-    (folder / "prometheus.yml").write_text(yaml.safe_dump(config))
-    flags = f"--config.file={folder / 'prometheus.yml'}", f"--storage.tsdb.path={folder / 'tsdb'}"
-    prometheus = fleet.daemons.start("prometheus", *flags, f"--web.listen-address={address}")
-    prometheus.expect("is ready to")
-
-    def ask(expression):
-        expression = expression.replace("$__rate_interval", "1m")
-        reply = json.loads(get(address, "api/v1/query", query=expression))
-        assert (reply["status"], reply.get("warnings")) == ("success", None), expression
-        return reply["data"]["result"]
-
+    ask = start_prometheus(fleet.daemons, fleet.server_page, fleet.client_pages)
     # A rate needs two samples, and some panels divide by the number of rounds between them.
     wait_until(lambda: len(ask("count_over_time((up == 1)[1m:1s]) > 1")) == 4)
     committed = len(history(fleet.daemons.state))

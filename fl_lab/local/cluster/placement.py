@@ -1,0 +1,188 @@
+"""Places a run's client processes on a Ray cluster, and places them again when a node is lost."""
+
+import math
+import os
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import structlog
+
+from fedkeel.errors import UserError
+from fl_lab.local.cluster.joining import NODE_LOSSES, joined
+from fl_lab.local.cluster.keeper import Keeper
+from fl_lab.local.plan import Plan, folder_digest
+from fl_lab.local.processes import ChildRefused
+from fl_server.interface.local import throwaway_credentials
+
+log = structlog.get_logger()
+
+_PATIENCE_S = 30  # Before it is said that a process has no place.
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """What a cluster offers. `gpus_each` is the part of a GPU that a process asks for, if given."""
+
+    nodes: list[dict[str, float]]
+    gpus_each: float | None
+    device: str
+
+    def _total(self, resource: str) -> int:
+        return int(sum(node.get(resource, 0) for node in self.nodes))
+
+    def processes(self, plan: Plan) -> int:
+        """Returns how many client processes to start. All must run at once."""
+        room = self._total("CPU")
+        if self.gpus_each:
+            room = min(room, self._total("GPU") * math.floor(1 / self.gpus_each))
+        if not room:
+            lacks = "GPU" if self._total("CPU") else "CPU"
+            raise UserError(f"the Ray cluster has no {lacks}; start a node that has one")
+        wanted = plan.config.simulation.processes
+        if wanted and wanted > room:
+            raise UserError(
+                f"simulation.processes is {wanted}, but the cluster has room for {room}; lower it"
+            )
+        return min(wanted or min(room, plan.config.round.cohort), len(plan.shares))
+
+    def gpu_share(self, processes: int) -> float:
+        """Returns the part of a GPU for each process. By default they share all GPUs evenly."""
+        if self.gpus_each is not None:
+            return self.gpus_each
+        gpus = 0 if self.device == "cpu" else self._total("GPU")
+        # Ray counts in ten-thousandths, and would round a third up.
+        return math.floor(1e4 / math.ceil(processes / gpus)) / 1e4 if gpus else 0
+
+    @contextmanager
+    def hosting(
+        self, plan: Plan, states: Path, logs: list[Path]
+    ) -> Iterator[tuple[dict[str, Any], list["RayHost"]]]:
+        """Yields the arguments with which the server is reached, and a host for each log."""
+        import ray
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        actor: Any = ray.remote(Keeper).options(num_cpus=0, scheduling_strategy=here)
+        keeper = actor.remote(str(states.absolute()), [str(path.absolute()) for path in logs])
+        with ExitStack() as stack:
+            stack.callback(ray.kill, keeper)
+            if not _get(keeper.sees_folder.remote()):
+                raise UserError(f"Ray cannot see {states.parent}; run `ray start` as this user")
+            for_server, for_clients = throwaway_credentials()
+            gpus = self.gpu_share(len(logs))
+            shared = {
+                "version": version("fedkeel"),
+                "working_folder": os.getcwd(),
+                "app_digest": plan.app_digest,
+                "data_digests": {
+                    str(folder): folder_digest(folder, whole, plan.app)
+                    for folder, whole in plan.datasets.items()
+                },
+                "credentials": for_clients,
+                "threads": 1,
+                # Ray hides no GPU from a task that asks for none.
+                "device": "cpu" if self.device == "auto" and not gpus else self.device,
+            }
+            hosts = [RayHost(keeper, number, gpus, shared) for number in range(len(logs))]
+            for host in hosts:
+                stack.callback(host.kill)
+            yield {"host": ray.util.get_node_ip_address(), "credentials": for_server}, hosts
+
+
+@contextmanager
+def cluster_at(address: str, gpus_each: float | None, device: str) -> Iterator[Cluster]:
+    if address.startswith("ray://"):
+        raise UserError("the server runs beside this command, so run it on a node, without ray://")
+    with joined(address) as nodes:
+        yield Cluster(nodes, gpus_each, device)
+
+
+def _get(answer: Any) -> Any:
+    """Returns the keeper's answer."""
+    import ray
+
+    try:
+        return ray.get(answer)
+    except ray.exceptions.RayError as error:
+        why = str(error).strip().splitlines()[-1]
+        raise UserError(f"Ray has failed on this machine ({why}); run again to resume") from None
+
+
+class RayHost:
+    """A client process on some node. It is watched as a `Child` is."""
+
+    def __init__(self, keeper: Any, number: int, gpus: float, shared: dict[str, Any]) -> None:
+        self._keeper = keeper
+        self._number = number
+        self._gpus = gpus
+        self._arguments = shared
+        self._task: Any = None
+        self._losses = 0
+        self._starts_before = 0
+        self._warn_at = math.inf
+
+    def send(self, arguments: dict[str, Any], attachment: bytes = b"") -> None:
+        assert not attachment, "only the command line reaches a cluster, and it names its app"
+        self._arguments = arguments | self._arguments
+        self._place(cpus=1)
+
+    def _place(self, cpus: int) -> None:
+        import ray
+
+        from fl_lab.local.cluster.node import host_on_node
+
+        self._starts_before = self.told("starts")[self._number]
+        task: Any = ray.remote(
+            num_cpus=cpus,
+            num_gpus=self._gpus,
+            scheduling_strategy="SPREAD",
+            max_retries=0,
+            max_calls=1,  # It changes its process, which no other task must get.
+        )(host_on_node)
+        self._task = task.remote(self._keeper, self._number, self._arguments)
+        self._warn_at = time.monotonic() + _PATIENCE_S
+
+    def told(self, name: str) -> Any:
+        return _get(self._keeper.news.remote())[name]
+
+    def check(self) -> bool:
+        """Returns whether it still runs or waits for a place. Raises if it has failed for good."""
+        import ray
+
+        if not ray.wait([self._task], timeout=0)[0]:
+            self._warn_if_unplaced()
+            return True
+        try:
+            outcome = ray.get(self._task)
+        except ray.exceptions.RayError as error:
+            outcome = {"lost": str(error).strip().splitlines()[-1]}
+        if outcome.get("finished"):
+            return False
+        if "error" in outcome:
+            refusal = ChildRefused(outcome["error"])
+            refusal.add_note(outcome["traceback"])
+            raise refusal
+        why = outcome.get("lost", "it was stopped")
+        self._losses += 1
+        if self._losses > NODE_LOSSES:
+            raise UserError(f"client process {self._number} keeps ending ({why}); run again")
+        log.warning("client process lost; placing it again", process=self._number, why=why)
+        self._place(cpus=0)  # The nodes that are left may be full, and the run needs its clients.
+        return True
+
+    def _warn_if_unplaced(self) -> None:
+        if time.monotonic() > self._warn_at:
+            self._warn_at = math.inf
+            if self.told("starts")[self._number] == self._starts_before:
+                log.warning("waiting for room on Ray", process=self._number, gpus=self._gpus)
+
+    def kill(self) -> None:
+        import ray
+
+        if self._task is not None:
+            ray.cancel(self._task, force=True)
