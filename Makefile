@@ -25,7 +25,7 @@ test-quick: .venv/developing ## Test the cores, methods and settings, in under a
 	$(BIN)/python -m tests.simulation 0 20
 
 test-architectures: .venv/developing ## Take 35 real architectures through a run and an export
-	$(BIN)/pytest -n 2 -m '' tests/end_to_end/test_architectures.py
+	$(BIN)/pytest -n 2 -m '' tests/end_to_end/test_architectures.py tests/fl_client/compute/test_compiled.py
 
 test-gpu: .venv/developing ## Compare a CUDA device with the CPU; DEVICE=cpu tries the tests alone
 	FEDKEEL_TEST_DEVICE=$(DEVICE) $(BIN)/pytest -rs tests/fl_client/compute/test_gpu.py tests/fl_client/compute/test_fast_paths.py

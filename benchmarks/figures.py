@@ -17,14 +17,18 @@ def ratios(above, below):
     return [a / b for a, b in zip(above, below, strict=True)]
 
 
-def in_turns(works, turns, repeats):
-    """Seconds for one call of each, in each turn. One turn before those warms up."""
+def in_turns(works, turns, repeats, finish=lambda: None):
+    """Seconds for one call of each, in each turn. One turn before those warms up.
+
+    `finish` waits for a GPU to do what it has been given.
+    """
     seconds = {name: [] for name in works}
     for _ in range(turns + 1):
         for name, work in works.items():
             began = time.perf_counter()
             for _ in range(repeats):
                 work()
+            finish()
             seconds[name].append((time.perf_counter() - began) / repeats)
     return {name: values[1:] for name, values in seconds.items()}
 

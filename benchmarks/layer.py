@@ -31,12 +31,12 @@ class Formula(HybridBatchNorm):
         return weight * (x - m) / torch.sqrt(v + self.eps) + bias
 
 
-def compare(shapes, layout, turns, repeats):
-    inputs = [torch.randn(shape).to(memory_format=layout).requires_grad_() for shape in shapes]
+def compare(shapes, layout, turns, repeats, device="cpu"):
+    inputs = [torch.randn(s).to(device, memory_format=layout).requires_grad_() for s in shapes]
     upstream = [torch.randn_like(x) for x in inputs]
 
     def work(kind):
-        layers = [kind(shape[1]) for shape in shapes]
+        layers = [kind(shape[1]).to(device) for shape in shapes]
 
         def once():
             outputs = [layer(x) for layer, x in zip(layers, inputs, strict=True)]
@@ -46,7 +46,8 @@ def compare(shapes, layout, turns, repeats):
         return once
 
     kinds = {"fedkeel": HybridBatchNorm, "formula": Formula, "stock": nn.BatchNorm2d}
-    seconds = in_turns({name: work(kind) for name, kind in kinds.items()}, turns, repeats)
+    works = {name: work(kind) for name, kind in kinds.items()}
+    seconds = in_turns(works, turns, repeats, finish=lambda: torch.zeros(1, device=device).item())
     print(f"{shapes}, {str(layout).removeprefix('torch.')}")
     print("  " + "; ".join(f"{name} {shown(s, ' ms', 1e3)}" for name, s in seconds.items()))
     print(f"  faster than the formula: {shown(ratios(seconds['formula'], seconds['fedkeel']))}")

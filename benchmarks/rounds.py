@@ -22,7 +22,7 @@ from tests.support.daemons import Daemons, free_address, history
 from tests.support.raw import Raw
 
 TURNS = 3
-WARM_UP = 1  # Rounds.
+WARM_UP = 2  # Rounds.
 
 
 @contextmanager
@@ -99,7 +99,7 @@ def flood():
 
 if __name__ == "__main__":
     if sys.argv[1:]:
-        for case in ((4, 0.6, 100), (4, 45, 4), (8, 45, 3)):
+        for case in ((4, 0.6, 100), (4, 45, 6), (8, 45, 4)):
             compare(sys.argv[1], *case)
     else:
         for case in ((4, 45, 3), (4, 45, 30), (32, 45, 3), (2, 1000, 2)):

@@ -2,7 +2,7 @@
 
 python -m benchmarks.training CIFAR10_FOLDER [KEY=VALUE]...
 
-Each turn has its own seed. Within it, all three train the same cohorts on the same data.
+Each turn has its own seed. Within it, all train the same cohorts on the same data.
 """
 
 import copy
@@ -30,14 +30,15 @@ from fl_lab.local.plan import make_plan
 from tests.support.daemons import history, succeeds
 
 FILE = Path(__file__).parents[1] / "experiments" / "paper.toml"
-TURNS, ROUNDS = 3, 3  # After one round that warms up.
+TURNS, ROUNDS = 3, 3
+WARM_UP = 2  # Rounds, in which each process reads its images and compiles its step.
 
 
 class ImageCache(Dataset):
-    def __init__(self, images, mean, std):
-        self.images = [Image.open(path).convert("RGB") for path in images.items]
+    def __init__(self, images, mean, std, size=32):
+        self.images = [Image.open(p).convert("RGB").resize((size, size)) for p in images.items]
         self.labels = images.targets.tolist()
-        crop, flip = transforms.RandomCrop(32, padding=4), transforms.RandomHorizontalFlip()
+        crop, flip = transforms.RandomCrop(size, padding=4), transforms.RandomHorizontalFlip()
         self.transform = transforms.Compose(
             [crop, flip, transforms.ToTensor(), transforms.Normalize(mean, std)]
         )
@@ -49,7 +50,7 @@ class ImageCache(Dataset):
         return self.transform(self.images[index]), self.labels[index]
 
 
-def plain_round(model, datasets):
+def plain_round(model, datasets, device):
     """Statistics, training and averaging, as a research script does them."""
     states, moments = [], []
     for dataset in datasets:
@@ -60,13 +61,13 @@ def plain_round(model, datasets):
 
         hooks = [m.register_forward_pre_hook(record) for m in local if isinstance(m, Formula)]
         with torch.no_grad():
-            local(next(iter(DataLoader(dataset, 64, shuffle=True)))[0])
+            local(next(iter(DataLoader(dataset, 64, shuffle=True)))[0].to(device))
         for hook in hooks:
             hook.remove()
         optimiser = torch.optim.SGD(local.parameters(), 0.01, momentum=0.9)
         for inputs, labels in DataLoader(dataset, 4, shuffle=True, drop_last=True):
             optimiser.zero_grad()
-            nn.functional.cross_entropy(local(inputs), labels).backward()
+            nn.functional.cross_entropy(local(inputs.to(device)), labels.to(device)).backward()
             nn.utils.clip_grad_norm_(local.parameters(), 10)
             optimiser.step()
         states.append(local.state_dict())
@@ -76,11 +77,12 @@ def plain_round(model, datasets):
     )
 
 
-def plain(plan, rows):
+def plain(plan, rows, device="cpu"):
     """With the threads that PyTorch takes by default."""
     model = swap_batch_norms(simple_cnn(plan.config.model), lambda old: Formula(old.num_features))
     for index in (2, 6, 10):  # The paper's order: ReLU, then pooling.
         model[index], model[index + 1] = model[index + 1], model[index]
+    model.to(device)
     seconds = 0
     for row in rows:
         cohort = (share for share in plan.shares if share.name in row["staleness"])
@@ -88,15 +90,18 @@ def plain(plan, rows):
             ImageCache(plan.data(share).train, *plan.config.model.scaling) for share in cohort
         ]
         began = time.perf_counter()
-        plain_round(model, datasets)
+        plain_round(model, datasets, device)
+        next(model.parameters()).sum().item()  # Waits for a GPU.
         seconds += time.perf_counter() - began
     return seconds / len(rows)
 
 
-def fedkeel(overrides):
+def fedkeel(overrides, device="cpu"):
+    """Returns the rounds after those that warm up."""
+    flags = [f"--set={item}" for item in (f"rounds={WARM_UP + ROUNDS}", *overrides)]
     with tempfile.TemporaryDirectory() as out:
-        succeeds("run", FILE, "--out", out, *(f"--set={item}" for item in overrides))
-        return history(Path(out))[1:]
+        succeeds("run", FILE, "--out", out, "--device", device, *flags)
+        return history(Path(out))[WARM_UP:]
 
 
 def phases(overrides):
@@ -113,21 +118,19 @@ def phases(overrides):
 
 
 def main(data, *given):
-    common = [
-        f"simulation.data={data}",
-        f"rounds={ROUNDS + 1}",
-        *given,
-    ]
-    times = {"hbn": [], "bn": [], "plain": []}
+    common = [f"simulation.data={data}", *given]
+    cases = {"hbn": [], "compiled": ["training.compile=true"], "bn": ["method.norm=bn"]}
+    times = {name: [] for name in (*cases, "plain")}
     torch.optim.SGD([torch.zeros(1)], 0.1).step()  # Its first use imports much.
     for seed in range(1, TURNS + 1):
         overrides = [*common, f"seed={seed}"]
-        for norm in ("hbn", "bn"):
-            rows = fedkeel([*overrides, f"method.norm={norm}"])
-            times[norm].append(sum(row["seconds"] for row in rows) / ROUNDS)
+        for name, own in cases.items():
+            rows = fedkeel([*overrides, *own])
+            times[name].append(sum(row["seconds"] for row in rows) / ROUNDS)
         times["plain"].append(plain(make_plan(load(FILE, overrides)), rows))
     print("A round: " + "; ".join(f"{name} {shown(s, ' s')}" for name, s in times.items()))
-    print(f"  times faster than the plain loop: {shown(ratios(times['plain'], times['hbn']))}")
+    for name in ("hbn", "compiled"):
+        print(f"  {name}, times faster than plain: {shown(ratios(times['plain'], times[name]))}")
     print(f"  HBN against BN: {shown(ratios(times['hbn'], times['bn']))}")
     torch.set_num_threads(1)
     keep_freed_memory()

@@ -174,11 +174,13 @@ def _supervise(plan: Plan, out: Path, resources: Resources, metrics: str | None)
         bar = stack.enter_context(Bar(label))
         display = RunProgress(bar, label, config.rounds, before.committed)
         logs = [out / _LOGS / f"clients-{index}.log" for index in range(len(groups))]
-        hosts: Sequence[Child | RayHost]
+        hosts: list[Child | RayHost] = []
+        reach = None
         if cluster:
-            reach, hosts = stack.enter_context(cluster.hosting(plan, out / CLIENTS, logs))
+            reach, on_ray = stack.enter_context(cluster.hosting(plan, out / CLIENTS, logs))
+            hosts += on_ray
         else:
-            reach, hosts = None, [_start_host(log, stack) for log in logs]
+            hosts += [_start_host(log, stack) for log in logs]
         server = Child("fl_lab.local.server_process", out / _LOGS / "server.log")
         stack.callback(server.stop)  # It stops first, so that it logs no lost clients.
         places = {"config": str(out / _SETTINGS), "state": str(out / SERVER)}

@@ -32,8 +32,11 @@ def _pip_settings():
     lines = output(sys.executable, "-m", "pip", "config", "list").splitlines()
     pairs = (line.partition(".")[2].split("=", 1) for line in lines)
     settings = {f"PIP_{k.upper().replace('-', '_')}": ast.literal_eval(v) for k, v in pairs}
-    words = (word.removeprefix("file://") for text in settings.values() for word in text.split())
-    return settings, sorted({word for word in words if word[:1] == "/" and os.path.exists(word)})
+    words = [word for text in settings.values() for word in text.split()]
+    paths = {word for word in words if word.startswith("/")}
+    # An index in a folder links to files beside that folder.
+    paths |= {os.path.dirname(w.removeprefix("file://")) for w in words if w.startswith("file://")}
+    return settings, sorted(filter(os.path.exists, paths))
 
 
 def _digest_of_sources():
@@ -93,6 +96,5 @@ class Images:
 
     def settings_of(self, target):
         """Returns the image's entry point, user, variables and working folder."""
-        return json.loads(output(*self.buildah, "inspect", self.container(target)))["OCIv1"][
-            "config"
-        ]
+        inspected = output(*self.buildah, "inspect", self.container(target))
+        return json.loads(inspected)["OCIv1"]["config"]

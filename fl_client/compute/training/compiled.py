@@ -81,7 +81,7 @@ class _Recorder(TorchDispatchMode):
     """Notes each operation, and lets it run."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.inputs: list[Tensor] = []
         self._operations: list[_Operation] = []
         self._slots: dict[int, _Slot] = {}

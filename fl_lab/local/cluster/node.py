@@ -70,7 +70,7 @@ def host_on_node(keeper: Any, process: int, arguments: dict[str, Any]) -> dict[s
     """Hosts some clients. Returns whether they have `finished`, or an `error` and `traceback`."""
     with tempfile.TemporaryDirectory(prefix="fedkeel-") as scratch:
         kept = _KeptElsewhere(keeper, process, Path(scratch))
-        with redirect_stderr(kept):  # type: ignore[type-var]
+        with redirect_stderr(kept):
             command.start_logs(command.LogFormat.TEXT)
         structlog.configure([kept.tell_traceback, *structlog.get_config()["processors"]])
         node = ray.util.get_node_ip_address()

@@ -43,8 +43,8 @@ class Stalling(rpc.FederationServiceServicer):
 
 def test_one_unanswered_ping_moves_every_call_to_new_connections(monkeypatch):
     # Pings on the connection for small calls time out quickly. Those on the other never do.
-    pings = {"grpc.keepalive_time_ms": 1000, "grpc.http2.ping_timeout_ms": 10**9}
-    options = dict(transport.CLIENT_OPTIONS) | pings
+    monkeypatch.setattr(transport, "PING_S", (1, 1))
+    options = dict(transport.CLIENT_OPTIONS) | {"grpc.http2.ping_timeout_ms": 10**9}
     monkeypatch.setattr(transport, "CLIENT_OPTIONS", [*options.items()])
     quick = [(name, 500) for name, _ in transport.CONTROL_OPTIONS]
     monkeypatch.setattr(transport, "CONTROL_OPTIONS", quick)

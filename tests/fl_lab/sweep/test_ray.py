@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from tests.support.daemons import BIN, wait_until, write_config
+from tests.support.ray_cluster import kill_node, start_node
 
 pytestmark = pytest.mark.network
 
@@ -33,13 +34,6 @@ def inside():
                     os.kill(int(pid), 9)
     finally:
         subprocess.run(["ip", "netns", "delete", space], check=True)
-
-
-def start_node(daemons, inside, *flags):
-    small = "--num-cpus=1", "--object-store-memory=100000000", "--disable-usage-stats"
-    node = daemons.start(*inside, BIN / "ray", "start", "--block", *small, *flags)
-    node.expect("Ray runtime started")
-    return psutil.Process(node.popen.pid)
 
 
 def results(out):
@@ -66,9 +60,7 @@ def test_losing_a_node_loses_no_cell(daemons, inside, images, tmp_path):
             return any("fl_lab.local.client_process" in command for command in commands)
 
     wait_until(lambda: len(results(out)) >= 2 and at_work(), "a second cell on the second node")
-    for process in (other, *other.children(recursive=True)):
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
+    kill_node(other)
     before = results(out)
     sweep.finish()
     assert before.items() < results(out).items()
