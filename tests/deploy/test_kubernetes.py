@@ -9,8 +9,9 @@ import shutil
 import subprocess
 
 import pytest
+from cryptography.hazmat.primitives.asymmetric import rsa
 
-from fedkeel.protocol.credentials import key_text, new_key
+from fedkeel.protocol.credentials import key_text
 from tests.support.daemons import answer, wait_until
 from tests.support.images import output
 from tests.support.paths import ROOT
@@ -22,10 +23,10 @@ pytestmark = [pytest.mark.deploy, pytest.mark.timeout(600)]
 def kubectl(daemons, inside, tmp_path):
     """The words that run kubectl in a namespace that enforces the restricted level."""
     key, tokens, token = tmp_path / "key.pem", tmp_path / "tokens.csv", secrets.token_hex(16)
-    key.write_text(key_text(new_key()))
+    key.write_text(key_text(rsa.generate_private_key(65537, 2048)))
     tokens.write_text(f"{token},admin,admin,system:masters\n")
     daemons.start(*inside, "etcd", "--data-dir", tmp_path / "etcd")
-    daemons.start(
+    server = daemons.start(
         *(*inside, "kube-apiserver", "--etcd-servers=http://127.0.0.1:2379"),
         *("--bind-address=127.0.0.1", "--advertise-address=192.0.2.1"),
         *("--endpoint-reconciler-type=none", "--service-cluster-ip-range=10.96.0.0/24"),
@@ -33,6 +34,7 @@ def kubectl(daemons, inside, tmp_path):
         *(f"--service-account-{use}-file={key}" for use in ("key", "signing-key")),
         "--service-account-issuer=test",
     )
+    server.expect("Serving securely")
     config = f"--kubeconfig={tmp_path / 'kubeconfig'}"
     words = *inside, "kubectl", config, f"--cache-dir={tmp_path / 'cache'}"
     where = "--server=https://127.0.0.1:6443", "--insecure-skip-tls-verify"
