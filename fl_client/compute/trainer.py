@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import structlog
 import torch
 from torch import Tensor, nn
 
@@ -38,6 +39,8 @@ from fl_client.compute.training.compiled import CompiledStep
 from fl_client.compute.training.optimisers import Optimisers
 from fl_client.compute.training.own_loop import Report, run_own_loop
 from fl_client.data.base import Data
+
+log = structlog.get_logger()
 
 ADOPTION_SAMPLES = 512  # The most that a client measures, to get statistics of its own.
 
@@ -111,6 +114,8 @@ class Trainer:
         can_replay = is_plain and app == App()
         self.replays = can_replay and training.cuda_graphs and device.type == "cuda"
         self.compiles = can_replay and training.compile and device.type == "cpu"
+        if training.compile and not self.compiles:
+            log.warning("not compiled", why="that needs a CPU, SGD, no class weights and no app")
 
     def _begin(self, job: Job, purpose: str) -> np.random.Generator:
         """Loads the job's weights and seeds every generator. Returns the job's own generator."""

@@ -170,6 +170,7 @@ class Link:
         self._stubs = Stubs(address, credentials, server_name, self._ping_s)
         self._open_stubs = {self._stubs}  # The current stubs, and older ones that still have calls.
         self._ever_reached = False
+        self._was_lost = False  # Since its last answer. A server that says to wait is not lost.
         # None while the server answers. Otherwise the explanation last logged, which may be "".
         self._trouble: str | None = None
 
@@ -246,14 +247,16 @@ class Link:
                 self._log_trouble(self._explain_or_raise(error), error.details() or "")
                 if _refusal_in(error):
                     limit_s = max(self.retry_s, min(waited_s / _WAITED_RATIO, _LONGEST_REDIAL_S))
+                else:
+                    self._was_lost = True
             except BrokenTransfer:
                 pass
             else:
                 if self._trouble is not None:
                     log.info("server reached", server=str(self.address))
-                    if self._ever_reached:
+                    if self._ever_reached and self._was_lost:
                         self.metrics.reconnected()
-                self._ever_reached = True
+                self._ever_reached, self._was_lost = True, False
                 self._trouble = None
                 return answer
             self.metrics.retries.inc()

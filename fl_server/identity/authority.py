@@ -107,6 +107,7 @@ class Authority:
             # the old certificate and the new vouch for the same devices and the same server.
             self._certificate = _root(self._certificate.subject, self._key)
         self._life = timedelta(seconds=life_s)  # Of a client's certificate.
+        self._uses: dict[str, int] = {}  # By a shared invitation's serial number.
         self._enrolling = threading.Lock()
 
     @staticmethod
@@ -208,14 +209,23 @@ class Authority:
             path = self._spent / f"{serial}-{device.name.rpartition('-')[2]}.pem"
         with self._enrolling:
             if not os.path.lexists(path):
-                if most and len([*self._spent.glob(f"{serial}-*.pem")]) >= most:
+                if most and self._times_used(serial) >= most:
                     why = f"the invitation for {peer.name!r} has been used up, by {most} devices"
                     raise Refusal(Reason.FORBIDDEN, why)
+                used = self._uses.pop(serial, 0)  # A write that fails may yet have left its file.
                 self._spend(path, device, key)
+                if most:
+                    self._uses[serial] = used + 1
             certificate = self._read_spent(path, peer)
         if certificate.public_key() != key:
             raise Refusal(Reason.FORBIDDEN, f"the invitation for {peer.name!r} has been used")
         return pem(certificate)
+
+    def _times_used(self, serial: str) -> int:
+        """Returns how many devices a shared invitation has enrolled. It lists the folder once."""
+        if serial not in self._uses:
+            self._uses[serial] = len([*self._spent.glob(f"{serial}-*.pem")])
+        return self._uses[serial]
 
     def _spend(self, path: Path, peer: Peer, key: CertificatePublicKeyTypes) -> None:
         """Records an invitation as used, by storing the certificate that it is exchanged for."""

@@ -16,11 +16,11 @@ pytestmark = [pytest.mark.deploy, pytest.mark.timeout(3600)]
 # The host may have no systemd. So the machine gets control groups of its own, which are removed.
 BOOT = """
 mount -t tmpfs tmpfs /run && mkdir /run/groups && mount -t cgroup2 none /run/groups || exit
-outer=/run/groups$(sed -n 's/^0:://p' /proc/self/cgroup)
-own=$outer/fedkeel-test-$$
+own=/run/groups$(sed -n 's/^0:://p' /proc/self/cgroup)/fedkeel-test-$$
 mkdir "$own" || exit
-sh -c 'echo $$ > "$0/cgroup.procs" && exec unshare --cgroup --mount sh -c "$@"' "$own" '
-  umount -R /sys/fs/cgroup; mount -t cgroup2 none /sys/fs/cgroup && exec "$@"' boot "$@"
+enter='echo $$ > "$0/cgroup.procs" && exec unshare --cgroup --pid --fork --mount-proc "$@"'
+remount='umount -R /sys/fs/cgroup; mount -t cgroup2 none /sys/fs/cgroup && exec "$@"'
+sh -c "$enter" "$own" sh -c "$remount" sh "$@"
 find "$own" -depth -type d -exec rmdir {} +
 """
 

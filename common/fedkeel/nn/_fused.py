@@ -1,5 +1,8 @@
 """The hybrid layer's training pass, as a plain formula and on PyTorch's batch-norm kernels."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -7,6 +10,17 @@ from torch import Tensor
 
 _BACKWARD = torch.ops.aten.native_batch_norm_backward.default
 _LEAST_SHARE = 1e-12  # Stands in for 0, where the backward kernel would divide by it.
+_wants_formula = ContextVar("wants_formula", default=False)
+
+
+@contextmanager
+def as_formula() -> Iterator[None]:
+    """Makes the layer use ordinary operations in this block, which a compiler can fuse."""
+    token = _wants_formula.set(True)
+    try:
+        yield
+    finally:
+        _wants_formula.reset(token)
 
 
 def hybrid(
@@ -23,8 +37,7 @@ def hybrid(
     half_into_float32 = x.itemsize == 2 and alpha.itemsize == 4
     dtypes_fit = alpha.itemsize >= 4 and (x.dtype is alpha.dtype or half_into_float32)
     tracing = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
-    # A step that is recorded on a CPU will be compiled, and the compiler can fuse the formula.
-    tracing |= x.is_cpu and torch._C._len_torch_dispatch_stack() > 0
+    tracing = tracing or _wants_formula.get()
     use_kernels = device_fits and dtypes_fit and not tracing and x.numel() > 0
     function = _Fused.apply if use_kernels else formula
     return function(x, weight, bias, alpha, global_mean, global_var, eps)

@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fedkeel.batch import Batch
 from fedkeel.errors import TaskError
+from fedkeel.nn._fused import as_formula
 from fl_client import watchdog
 
 log = structlog.get_logger()
@@ -177,7 +178,7 @@ class CompiledStep:
     def of(self, batch: Batch) -> Iterator[Batch]:
         """Yields a copy of the batch to take a step on. That step is recorded as it runs."""
         self._batch = Batch(batch.inputs.clone(), batch.target.clone())
-        with self._recorder:
+        with as_formula(), self._recorder:
             yield self._batch
 
     @torch.no_grad()
