@@ -131,9 +131,11 @@ def measure(devices, haproxy):
         print(f"  server: {cpu:.0f}% of a core, peak {peak_mb(process.pid):.0f} MB, ", end="")
         print(f"{process.num_fds()} open files", flush=True)
         seconds = come_back(server, hosts)
+        cpu_s = sum(psutil.Process(server.popen.pid).cpu_times()[:2])
         peak = until(server, "round committed", hosts)
         refused = sum(n for key, n in server.metrics.items() if key[0] == "fedkeel_refusals_total")
-        print(f"  restart: all back in {seconds:.0f} s, peak {peak:.0f} MB, {refused:.0f} refusals")
+        print(f"  restart: all back in {seconds:.0f} s, for {cpu_s:.0f} s of the server's CPU")
+        print(f"  since then: peak {peak:.0f} MB, {refused:.0f} refusals")
 
 
 def cost_of_an_update(cohort, devices=1000, updates=1000):

@@ -21,7 +21,6 @@ from fedkeel.v1 import federation_pb2 as pb
 from tests.support.daemons import Daemons, free_address, history
 from tests.support.raw import Raw
 
-TURNS = 3
 WARM_UP = 2  # Rounds.
 
 
@@ -71,10 +70,10 @@ def flower(python, clients, megabytes, rounds):
         return [b - a for a, b in itertools.pairwise(times[WARM_UP:])][:rounds], peak
 
 
-def compare(python, clients, megabytes, rounds):
+def compare(python, clients, megabytes, rounds, count):
     turns = [
         (fedkeel(clients, megabytes, rounds), flower(python, clients, megabytes, rounds))
-        for _ in range(TURNS)
+        for _ in range(count)
     ]
     print(f"{megabytes} MB, {clients} clients")
     medians = []
@@ -99,7 +98,7 @@ def flood():
 
 if __name__ == "__main__":
     if sys.argv[1:]:
-        for case in ((4, 0.6, 100), (4, 45, 6), (8, 45, 4)):
+        for case in ((4, 0.6, 50, 7), (4, 45, 6, 3)):
             compare(sys.argv[1], *case)
     else:
         for case in ((4, 45, 3), (4, 45, 30), (32, 45, 3), (2, 1000, 2)):

@@ -128,6 +128,9 @@ def main(data, *given):
             rows = fedkeel([*overrides, *own])
             times[name].append(sum(row["seconds"] for row in rows) / ROUNDS)
         times["plain"].append(plain(make_plan(load(FILE, overrides)), rows))
+        print(
+            f"Turn {seed}: " + "; ".join(f"{n} {s[-1]:.2f} s" for n, s in times.items()), flush=True
+        )
     print("A round: " + "; ".join(f"{name} {shown(s, ' s')}" for name, s in times.items()))
     for name in ("hbn", "compiled"):
         print(f"  {name}, times faster than plain: {shown(ratios(times['plain'], times[name]))}")
