@@ -141,11 +141,11 @@ class _Recorder(TorchDispatchMode):
 
 @lru_cache(maxsize=8)
 def compile_trace(trace: Trace, threads: int) -> Program:
-    """Returns a trace as a program for that many threads. PyTorch caches its build on disk."""
+    """Returns a trace as a program for that many threads."""
     from torch import _inductor
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    log.info("compiling the training step; the first time takes about a minute")
+    log.info("compiling the training step; it can take a minute")
     inputs = [torch.empty_strided(i.shape, i.stride, dtype=i.dtype) for i in trace.inputs]
     options = {
         "cpp.threads": threads,
