@@ -48,8 +48,8 @@ def release_kept_memory() -> None:
 async def collect_garbage_seldom() -> None:
     """Takes over Python's full garbage collections, until it is cancelled.
 
-    One stops the process while it looks at every open call, which with 10,000 devices takes most
-    of a second. Python would start one whenever a quarter of those calls had been renewed.
+    One stops the process while it looks at every open call, and each idle device has one. Python
+    would start one whenever a quarter of those calls had been renewed.
     """
     thresholds = gc.get_threshold()
     gc.set_threshold(*thresholds[:2], 1 << 30)
