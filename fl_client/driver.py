@@ -149,6 +149,7 @@ class Driver:
                 await self._join(stored_tasks)
             case core.Poll():
                 poll_answer = await self._poll(effect)
+                await self._link.follow_lease(poll_answer)
                 ours, theirs = self._client.settings_digest, poll_answer.settings_digest
                 if ours and theirs and ours != theirs:
                     raise SettingsChanged

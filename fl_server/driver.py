@@ -208,6 +208,8 @@ class Driver:
         """Deletes the blobs that are not `pinned`, and the uploads of tasks not `spared`."""
         self.blobs.keep_only(pinned)
         self.spool.keep_only(spared)
+        if self.core.rounds.finished:
+            self.blobs.drop_spares()
 
     def _fail_on_error(self, work: asyncio.Future[None]) -> None:
         if not work.cancelled() and (error := work.exception()):

@@ -21,14 +21,20 @@ class Wakers:
 
     def __init__(self) -> None:
         self._waiting: dict[str, asyncio.Event] = defaultdict(asyncio.Event)
+        self._urgent: dict[str, asyncio.Event] = defaultdict(asyncio.Event)
         self._due: deque[asyncio.Event] = deque()
         self._has_due = asyncio.Event()
 
-    def of(self, client: str) -> asyncio.Event:
-        """Returns an event that is set when there is next news for this client."""
-        return self._waiting[client]
+    def of(self, client: str, urgent: bool = False) -> asyncio.Event:
+        """Returns an event that is set when there is next news for this client.
+
+        An `urgent` one is never put off. It is for a client that waits in the middle of a step.
+        """
+        return (self._urgent if urgent else self._waiting)[client]
 
     def wake(self, clients: Set[str]) -> None:
+        for name in self._urgent.keys() & clients:
+            self._urgent.pop(name).set()
         events = [self._waiting.pop(name) for name in clients if name in self._waiting]
         if len(events) <= _AT_ONCE:
             for event in events:
@@ -38,8 +44,9 @@ class Wakers:
             self._has_due.set()
 
     def wake_all(self) -> None:
-        for event in (*self._waiting.values(), *self._due):
+        for event in (*self._urgent.values(), *self._waiting.values(), *self._due):
             event.set()
+        self._urgent.clear()
         self._waiting.clear()
         self._due.clear()
 

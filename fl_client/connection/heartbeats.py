@@ -39,6 +39,7 @@ async def keep_beating(link: Link, drivers: Sequence[LeaseHolder]) -> None:
         # The jitter keeps devices that started together from staying in step.
         await asyncio.sleep(min(interval, _LONGEST_INTERVAL_S) * random.uniform(0.8, 1))
         if all(driver.is_polling for driver in drivers):
+            interval = link.retry_s
             continue
         answer = await link.call(beat)
         interval = max(0.05, answer.interval_s)

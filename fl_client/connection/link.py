@@ -177,14 +177,19 @@ class Link:
     async def close(self) -> None:
         await self._stubs.close()
 
-    async def keep_pace(self, run: pb.DescribeResponse) -> None:
+    async def keep_pace(self, retry_s: float) -> None:
         """Takes up the pace that suits the run's lease. A new one for pings needs a new dial."""
-        self.retry_s, self.revision = max(FIRST_RETRY_S, run.retry_s), run.revision
+        self.retry_s = max(FIRST_RETRY_S, retry_s)
         least, most = transport.PING_S
         ping_s = min(max(self.retry_s, least), most) if self.revision >= 2 else least
         if ping_s != self._ping_s:
             self._ping_s = ping_s
             await self._close_if_unused(self._dial_again())
+
+    async def follow_lease(self, answer: pb.PollResponse | pb.ExcuseResponse) -> None:
+        """Keeps pace with a server that may have been started again with another lease."""
+        if self.revision >= 2 and answer.retry_s:
+            await self.keep_pace(answer.retry_s)
 
     @property
     def poll_s(self) -> float:

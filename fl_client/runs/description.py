@@ -42,7 +42,8 @@ async def describe(link: Link) -> Description:
     """Asks for the present run, and waits while a standing server has none."""
     request = pb.DescribeRequest(protocol=wire.PROTOCOL)
     answer = await link.call(lambda stubs: stubs.federation.Describe(request, timeout=CALL_S))
-    await link.keep_pace(answer)
+    link.revision = answer.revision
+    await link.keep_pace(answer.retry_s)
     if not re.fullmatch("[0-9a-f]{1,64}", answer.federation):
         raise UserError(f"{link.address} gave no valid federation id; check --server")
     patience_s = watchdog.patience_for(answer.deadline_s)

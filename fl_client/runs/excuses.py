@@ -67,6 +67,8 @@ class Excuses:
             if self._excuse is None:
                 continue
             answer = await self._link.call(self._send)
+            if answer:
+                await self._link.follow_lease(answer)
             # The answer for a run that was cut short has no digest.
             if answer and answer.settings_digest not in ("", self._settings_digest):
                 raise SettingsChanged

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 from typing import Any, Self
 
 import grpc
@@ -69,12 +69,14 @@ class Authoriser:
             holder = Holder.INVITEE if invited else Holder.DEVICE
             peer = self._revocations.identify(context, holder) if self._revocations else None
             known = peer.name if peer else name if name and self._is_known(name) else None
+            present: AbstractContextManager[None] = nullcontext()
             if known and not invited:
                 self._presence.heard(known, in_run=name is not None)
+                present = self._presence.calling(known)
             # The devices of a disk image enrol under one name, and all at once.
             is_stranger = known is None or (peer and invited and uses(peer.certificate))
             limits = self._rate_limits
-            with (limits.strangers if is_stranger else limits.client(known or "")).use():
+            with (limits.strangers if is_stranger else limits.client(known or "")).use(), present:
                 yield peer
         except Refusal as refusal:
             if not isinstance(refusal, NoOpenRun):  # Waiting for a run is no trouble.

@@ -67,6 +67,7 @@ class Service(FederationServiceServicer):
         self._driver = driver
         self._config = driver.core.config
         self._settings_digest = wire.settings_digest(self._config.recipe_json())
+        self._retry_s = self._config.round.lease_s / 4
         self._metrics = metrics
         self._downloads = Downloads(driver.blobs)
         self._uploads = Uploads(driver, metrics)
@@ -79,7 +80,7 @@ class Service(FederationServiceServicer):
         return pb.DescribeResponse(
             federation=self._authoriser.federation,
             settings=self._config.recipe_json(),
-            retry_s=self._config.round.lease_s / 4,
+            retry_s=self._retry_s,
             deadline_s=self._config.round.deadline_s,
             running=not self._driver.core.over,
             revision=wire.REVISION,
@@ -166,7 +167,7 @@ class Service(FederationServiceServicer):
 
     def _poll_response(self, poll_answer: PollAnswer) -> pb.PollResponse:
         message = wire.poll_answer_message(poll_answer)
-        message.settings_digest = self._settings_digest
+        message.settings_digest, message.retry_s = self._settings_digest, self._retry_s
         return message
 
     def _note_vitals(self, client: str, vitals: pb.Vitals, peer: Peer | None) -> None:
@@ -262,7 +263,8 @@ class Service(FederationServiceServicer):
             part = Part(request.step, request.key, values)
 
             def give(core: Federation) -> tuple[Average | None, asyncio.Event]:
-                return core.exchange(caller, request.task, part), driver.wakers.of(caller.client)
+                average = core.exchange(caller, request.task, part)
+                return average, driver.wakers.of(caller.client, urgent=True)
 
             average, news = await driver.step(give)
             if average is None:
@@ -296,7 +298,7 @@ class Service(FederationServiceServicer):
     async def Heartbeat(
         self, request: pb.HeartbeatRequest, context: Context
     ) -> pb.HeartbeatResponse:
-        response = pb.HeartbeatResponse(interval_s=self._config.round.lease_s / 4)
+        response = pb.HeartbeatResponse(interval_s=self._retry_s)
         if not request.pulses:
             return response
         async with self._authoriser.admitting(context, request.pulses[0].caller.client) as peer:
@@ -335,4 +337,6 @@ class Service(FederationServiceServicer):
             log.warning("client sits this run out", client=caller.client, why=excuse.why)
         elif is_news:
             log.info("client unavailable", client=caller.client, why=excuse.why)
-        return pb.ExcuseResponse(over=over, settings_digest=self._settings_digest)
+        return pb.ExcuseResponse(
+            over=over, settings_digest=self._settings_digest, retry_s=self._retry_s
+        )

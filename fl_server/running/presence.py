@@ -1,6 +1,9 @@
 """Tracks when each device was last heard, across runs and restarts."""
 
 import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from fedkeel.protocol import clocks
 from fl_server.fleet.devices import Devices
@@ -21,6 +24,7 @@ class Presence:
         self._heard_at = {name: now - device.absent_s for name, device in devices.known.items()}
         self._asked_at: dict[str, float] = {}  # Of those whose last call was for no run.
         self._has_news = False
+        self._open_calls: Counter[str] = Counter()
 
     def heard(self, name: str, in_run: bool) -> None:
         """Notes a device's call. One that was retired has come back."""
@@ -36,6 +40,16 @@ class Presence:
         if was_retired:  # Now, or a restart would forget it again, with work that was acknowledged.
             self.save()
 
+    @contextmanager
+    def calling(self, name: str) -> Iterator[None]:
+        """Counts a device as present while its call is open, which for a poll can be minutes."""
+        self._open_calls[name] += 1
+        try:
+            yield
+        finally:
+            self._open_calls[name] -= 1
+            self._heard_at[name] = time.monotonic()
+
     def asking(self, within_s: float) -> set[str]:
         """Returns the devices that have lately asked what there is to run."""
         since = time.monotonic() - within_s
@@ -44,7 +58,8 @@ class Presence:
     def _count_absences(self) -> None:
         now = time.monotonic()
         for name, device in self.devices.known.items():
-            device.absent_s = round(now - self._heard_at.setdefault(name, now), 1)
+            heard_at = now if self._open_calls[name] else self._heard_at.setdefault(name, now)
+            device.absent_s = round(now - heard_at, 1)
 
     def absent(self, for_s: float) -> list[str]:
         """Returns the devices that have been away for this long, and are not yet retired."""

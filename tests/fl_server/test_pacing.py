@@ -9,6 +9,8 @@ from fedkeel.protocol.tasks import Kind
 from fl_server import settling
 from fl_server.core.federation import Caller
 from fl_server.core.records import Lane, Status
+from fl_server.fleet.devices import Devices
+from fl_server.running import presence
 from fl_server.waking import Wakers
 from tests.support.story import Story
 
@@ -58,7 +60,9 @@ def test_a_few_clients_wake_at_once_and_many_in_batches():
         waking = asyncio.create_task(wakers.keep_waking())
         wakers.wake({"0", "1", "nobody"})
         counts = [sum(event.is_set() for event in events.values())]
+        in_mid_step = wakers.of("49", urgent=True)
         wakers.wake(events.keys())
+        assert in_mid_step.is_set()
         while counts[-1] < len(events):
             await asyncio.sleep(0)
             counts.append(sum(event.is_set() for event in events.values()))
@@ -66,3 +70,18 @@ def test_a_few_clients_wake_at_once_and_many_in_batches():
         return sorted(set(counts))
 
     assert asyncio.run(scenario()) == [*range(2, 51, 2)]
+
+
+def test_a_device_with_an_open_poll_is_not_absent(tmp_path, monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: now)
+    monkeypatch.setattr(presence, "time", clock)
+    now = 0
+    seen = presence.Presence(Devices(tmp_path))
+    for name in ("polling", "gone"):
+        seen.heard(name, in_run=True)
+    with seen.calling("polling"):
+        now = 150
+        assert seen.absent(120) == ["gone"]
+    assert seen.absent(120) == ["gone"]
+    now = 300
+    assert seen.absent(120) == ["polling", "gone"]

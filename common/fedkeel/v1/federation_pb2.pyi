@@ -535,12 +535,15 @@ class PollResponse(google.protobuf.message.Message):
     OVER_FIELD_NUMBER: builtins.int
     SETTINGS_DIGEST_FIELD_NUMBER: builtins.int
     SERVED_FIELD_NUMBER: builtins.int
+    RETRY_S_FIELD_NUMBER: builtins.int
     over: builtins.bool
     """True when the last round is committed and evaluated. The verdict is then final."""
     settings_digest: builtins.str
     """The first 16 hex digits of the SHA-256 of DescribeResponse.settings. If it differs from the
     client's, the server has started again with other settings: call Describe, and join again.
     """
+    retry_s: builtins.float
+    """As in DescribeResponse, since a restart may have changed the lease. 0 once a run is cut short."""
     @property
     def verdict(self) -> global___Verdict:
         """Act on this first: keep or drop the personal state that the last training task left."""
@@ -561,9 +564,10 @@ class PollResponse(google.protobuf.message.Message):
         over: builtins.bool = ...,
         settings_digest: builtins.str = ...,
         served: global___ServedModel | None = ...,
+        retry_s: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["served", b"served", "task", b"task", "verdict", b"verdict"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["over", b"over", "served", b"served", "settings_digest", b"settings_digest", "task", b"task", "verdict", b"verdict"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["over", b"over", "retry_s", b"retry_s", "served", b"served", "settings_digest", b"settings_digest", "task", b"task", "verdict", b"verdict"]) -> None: ...
 
 global___PollResponse = PollResponse
 
@@ -1346,16 +1350,20 @@ class ExcuseResponse(google.protobuf.message.Message):
 
     OVER_FIELD_NUMBER: builtins.int
     SETTINGS_DIGEST_FIELD_NUMBER: builtins.int
+    RETRY_S_FIELD_NUMBER: builtins.int
     over: builtins.bool
     """True when the run is over."""
     settings_digest: builtins.str
+    """As in PollResponse."""
+    retry_s: builtins.float
     """As in PollResponse."""
     def __init__(
         self,
         *,
         over: builtins.bool = ...,
         settings_digest: builtins.str = ...,
+        retry_s: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["over", b"over", "settings_digest", b"settings_digest"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["over", b"over", "retry_s", b"retry_s", "settings_digest", b"settings_digest"]) -> None: ...
 
 global___ExcuseResponse = ExcuseResponse

@@ -7,6 +7,7 @@ import tempfile
 from contextlib import redirect_stderr, suppress
 from importlib.metadata import version
 from pathlib import Path
+from traceback import format_exc
 from typing import Any
 
 import ray
@@ -81,6 +82,11 @@ def host_on_node(keeper: Any, process: int, arguments: dict[str, Any]) -> dict[s
             why = command.describe_os_error(error) if isinstance(error, OSError) else error
             notes = getattr(error, "__notes__", ())
             return {"error": f"on node {node}: {why}", "traceback": "".join(notes)}
+        except _Replaced:
+            raise
+        except Exception as error:  # It would only come again on another node.
+            why = f"a client process raised {type(error).__name__}; see above"
+            return {"error": f"on node {node}: {why}", "traceback": format_exc()}
 
 
 def _host(kept: _KeptElsewhere, states: Path, arguments: dict[str, Any]) -> bool:

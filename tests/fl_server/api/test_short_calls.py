@@ -1,5 +1,7 @@
 """The calls that save a round trip, and polls that renew a lease, against a real server."""
 
+import re
+
 import psutil
 import pytest
 
@@ -10,7 +12,7 @@ from fedkeel.protocol.tasks import Kind
 from fedkeel.v1 import federation_pb2 as pb
 from tests.fl_server.api.test_protocol import BAD_UPDATES, federation
 from tests.support import toy
-from tests.support.daemons import answer, history, wait_until
+from tests.support.daemons import answer, free_address, history, wait_until
 from tests.support.raw import pack, refused
 
 
@@ -71,7 +73,7 @@ def test_updates_that_are_written_over_earlier_ones_stay_whole(daemons):
 COUNTING = (
     "from fl_server.api.service import Service; beat, poll = Service.Heartbeat, Service.Poll;"
     "Service.Heartbeat = lambda *a: print('beat', flush=True) or beat(*a);"
-    "Service.Poll = lambda *a: print('poll', flush=True) or poll(*a)"
+    "Service.Poll = lambda *a: print(f'poll\\nasks {a[1].wait_s}', flush=True) or poll(*a)"
 )
 
 
@@ -87,3 +89,17 @@ def test_an_idle_device_keeps_its_lease_on_one_connection_with_no_heartbeats(dae
     assert len(psutil.Process(device.popen.pid).net_connections()) == 1
     answer("resume", daemons.state)
     wait_until(lambda: history(daemons.state))
+
+
+def test_a_device_takes_up_the_lease_of_a_server_that_has_started_again(daemons):
+    def server_with(lease_s):
+        rules = {"clients": 2, "lease_s": lease_s}
+        return daemons.server(listen=address, prelude=COUNTING, method={"norm": "bn"}, round=rules)
+
+    address = free_address()
+    server = server_with(0.5)
+    start_devices(daemons, address, first=0, count=1, megabytes=0.01)
+    wait_until(lambda: server.output.count("poll\n") >= 3)
+    server.kill()
+    server = server_with(40)
+    wait_until(lambda: float([0, *re.findall(r"asks (\S+)\n", server.output)][-1]) == 20)
