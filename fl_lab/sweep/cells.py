@@ -226,9 +226,13 @@ def kept_defaults(out: Path) -> dict[str, int]:
 
 
 def _begun_by_first_release(out: Path) -> bool:
-    """Returns whether a sweep's folder holds work of Fedkeel 0.1, which stored no `defaults`."""
-    if results := stored(out):
-        return any("defaults" not in result.settings for result in results.values())
+    """Returns whether Fedkeel 0.1, which stored no `defaults`, began the sweep in this folder.
+
+    Results of several releases together were copied in, and say nothing of how the sweep began.
+    """
+    results = stored(out).values()
+    if results and all("defaults" not in result.settings for result in results):
+        return True
     servers = (out / RUNS).glob(f"*/{history.SERVER}")
     return any("defaults" not in read_settings(s) for s in servers if committed_rounds(s))
 

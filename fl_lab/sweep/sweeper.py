@@ -52,6 +52,11 @@ class Sweeper:
             # A sweep goes on under the defaults that it began with, so its cells stay comparable.
             if kept := cells.kept_defaults(self.out):
                 self._kept_defaults, self._cell_cache = kept, {}
+                print(
+                    f"note: {self.out} was begun with defaults = {kept['defaults']}, which holds "
+                    "where the file sets none; choose another --out for the newest",
+                    file=sys.stderr,
+                )
             if pool:
                 for refusal in failures(self._write_tables()):
                     print(f"warning: {refusal}", file=sys.stderr)

@@ -145,6 +145,7 @@ def test_a_sweep_keeps_its_finished_cell_and_runs_the_other(stored, today):
     sweep = today.fedkeel("sweep", stored / "sweep.toml", "--out", stored / "sweep")
     sweep.finish()
     assert "second, seed 1" in sweep.output
+    assert "was begun with defaults = 1" in sweep.output
     assert "first, seed 1" not in sweep.output, "a finished cell was run again"
     assert len(list((stored / "sweep/results").iterdir())) == 2
     assert json.loads((stored / "sweep/sweep.json").read_text())["defaults"] == 1

@@ -2,11 +2,13 @@
 
 import re
 import runpy
+import shutil
 
 import pytest
 import torch
 
 from fedkeel.methods.catalogue import KINDS
+from fl_lab.sweep import cells
 from fl_lab.sweep.grid import config_of, read_sweep
 from tests.support.daemons import succeeds
 from tests.support.in_process import InProcessRun
@@ -25,6 +27,18 @@ def configs(file):
 def test_every_cell_loads_and_no_two_are_the_same(file):
     found = configs(file)
     assert len({config.model_dump_json() for config in found}) == len(found) > 0
+
+
+@pytest.mark.parametrize(("name", "finished"), [("headline", 4), ("stale", 12)])
+def test_copied_results_are_found_and_change_no_default(name, finished, tmp_path):
+    """They come from several releases. `stale` relies on the newest defaults."""
+    shutil.copytree(FOLDER / "results", tmp_path / "results")
+    assert cells.kept_defaults(tmp_path) == {}
+    results = cells.stored(tmp_path)
+    digests = {result.data for result in results.values()}
+    settings = [cells.settings_of(config) for config in configs(FOLDER / f"{name}.toml")]
+    found = [s for s in settings if any(cells.key_of(s, data) in results for data in digests)]
+    assert len(found) == finished
 
 
 def test_every_method_has_its_short_run():
