@@ -15,7 +15,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "asynchronous": {
         "defaults": 2,
         "method": {"norm": "fedwon-hbn"},
-        "training": {"lr": 0.01},
+        "training": {"lr": 0.003},
         "evaluation": {"average": 0.7},
     },
 }
