@@ -22,6 +22,7 @@ EVALUATED = "evaluation.every=19"  # With 40 rounds, the late mean is of rounds 
 PERSONAL = "round.weighting=uniform", "serving.personal=true", "serving.steps=100"
 CASES = {
     "fedavg": ("method.norm=bn",),
+    "fedavg-at-hbns-rate": ("method.norm=bn", "training.lr=0.02"),
     "hbn": (),
     "hbn-personal": PERSONAL,
     "alone": ("method.norm=bn",),
