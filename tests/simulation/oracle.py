@@ -178,8 +178,10 @@ class Oracle:
         stalled = (overdue or core.awaits_unavailable) and not (core.over or busy)
         if len(state.clients) < rules.fewest:  # The others were forgotten, and have no name.
             stalled = False
-        self._unnamed = self._unnamed + 1 if stalled and not waiting_for(core) else 0
-        if self._unnamed > 1 and calm_for > 0:
+        # One tick may fall between two attempts, and under faults the core may not have settled.
+        is_unnamed = stalled and calm_for > 0 and not waiting_for(core)
+        self._unnamed = self._unnamed + 1 if is_unnamed else 0
+        if self._unnamed > 1:
             raise Broken(9, "the run is stalled, and nobody is named")
 
     def check_memory(self, core, disk):

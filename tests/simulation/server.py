@@ -157,11 +157,20 @@ class Server:
         self.if_alive(self.core, getattr(self, call.method), call)
 
     def join(self, call):
-        call.answer(self.step(lambda core: core.join(call.caller, self.world.manifest, *call.args)))
+        def join(core):
+            core.join(call.caller, self.world.manifest, *call.args)
+            core.report_spend(call.caller, call.spend)
+
+        call.answer(self.step(join))
 
     def poll(self, call):
         undecided, served_version = call.args
-        poll_answer = self.step(lambda core: core.poll(call.caller, served_version is not None))
+
+        def poll(core):
+            core.report_spend(call.caller, call.spend)
+            return core.poll(call.caller, served_version is not None)
+
+        poll_answer = self.step(poll)
         if (
             isinstance(poll_answer, Refusal)
             or poll_answer.task

@@ -46,6 +46,16 @@ def test_a_member_that_is_away_with_its_shares_is_named(seed):
     assert simulate(seed).server.core.over
 
 
+def test_masked_scores_are_opened_without_a_member_that_has_become_unavailable():
+    assert simulate(5484).server.core.over
+
+
+def test_a_run_ends_when_devices_have_spent_more_than_the_server_has_received():
+    core = simulate(5519).server.core
+    assert core.over
+    assert any(client.spent != client.spend for client in core.state.clients.values())
+
+
 def test_a_seed_replays_exactly():
     first, second = simulate(7), simulate(7)
     assert (first.now, first.faults, first.oracle.deeds) == (

@@ -121,7 +121,9 @@ class MaskedEvaluations(Evaluations):
             if len(holders) < FEWEST_MEMBERS or (has_had_its_tries and not is_fixed):
                 return True, None
         fewest = len(holders) if is_fixed else FEWEST_MEMBERS
-        if self._fleet.unavailable and self._fleet.needs_unavailable(holders, frozenset(), fewest):
+        # Once the scores are in, the others' shares can open the sum without an absent member.
+        may_wait = self._fleet.unavailable and not self._is_revealing
+        if may_wait and self._fleet.needs_unavailable(holders, frozenset(), fewest):
             self._wait_without_deadline()
 
         def recruit(asked: Set[str], counted: Set[str]) -> list[Client]:
@@ -135,11 +137,7 @@ class MaskedEvaluations(Evaluations):
             return self._issue(Kind.EVALUATION, version, client)
 
         outcome = self.sums.advance(Call(version.number, Kind.EVALUATION, recruit, issue, fewest))
-        if (
-            self.sums.current
-            and self.sums.current.step is Kind.REVEAL
-            and not version.scores_opened
-        ):
+        if self._is_revealing and not version.scores_opened:
             version.scores_opened = True
             self._state.save(version)
         if isinstance(outcome, Abandon):
@@ -149,6 +147,10 @@ class MaskedEvaluations(Evaluations):
             self.sums.end()
             return is_hopeless, None
         return outcome is not None, outcome
+
+    @property
+    def _is_revealing(self) -> bool:
+        return self.sums.current is not None and self.sums.current.step is Kind.REVEAL
 
     @staticmethod
     def _splits_can_be_hidden(holders: list[Client]) -> bool:
