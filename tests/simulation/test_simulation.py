@@ -19,8 +19,8 @@ from fl_server.core.records import Status, Task
 from fl_server.core.state import RunState
 from fl_server.core.training.rounds import Rounds
 from tests.simulation.oracle import Broken
-from tests.simulation.scenario import Faults
-from tests.simulation.world import simulate
+from tests.simulation.scenario import Faults, make_scenario
+from tests.simulation.world import World, simulate
 
 
 @pytest.mark.parametrize("first", [0, 200])
@@ -50,9 +50,15 @@ def test_masked_scores_are_opened_without_a_member_that_has_become_unavailable()
     assert simulate(5484).server.core.over
 
 
-def test_a_run_ends_when_devices_have_spent_more_than_the_server_has_received():
-    core = simulate(5519).server.core
+def test_a_run_ends_when_devices_have_spent_more_than_the_server_has_received(monkeypatch):
+    world, report = World(make_scenario(5519), 5519), Federation.report_spend
+    # Their own counts reach the server only after the faults have used up their budgets.
+    monkeypatch.setattr(
+        Federation, "report_spend", lambda *args: world.calm_for > 200 and report(*args)
+    )
+    core = world.run().server.core
     assert core.over
+    assert core.state.run.version == 0
     assert any(client.spent != client.spend for client in core.state.clients.values())
 
 
