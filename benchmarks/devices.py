@@ -20,7 +20,6 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from fedkeel.errors import Reason, Refusal
 from fedkeel.process import command
 from fedkeel.process.address import Address
 from fedkeel.process.memory import keep_freed_memory
@@ -81,12 +80,7 @@ class TaskRunner:
         self._bundles = Bundles(link, manifest, {}, cache)
 
     async def do(self, client_state, work, stop):
-        try:
-            weights = await self._bundles.of(client_state.caller, work.task)
-        except Refusal as refusal:
-            if refusal.reason is Reason.UNKNOWN_DIGEST:
-                return None  # The server has ended the task.
-            raise
+        weights = await self._bundles.of(client_state.caller, work.task)
         if work.task.kind is Kind.STATISTICS:
             return toy.statistics()
         await asyncio.sleep(self._seconds * random.uniform(0.5, 1.5))

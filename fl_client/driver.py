@@ -216,8 +216,13 @@ class Driver:
             release_kept_memory()
 
     async def _work(self, work: core.Work) -> object:
+        """Returns the task's result, or None if the server has ended the task."""
         try:
             return await self._runner.do(self._client, work, self._stop)
+        except Refusal as refusal:
+            if refusal.reason is Reason.UNKNOWN_DIGEST:  # It ended before its model was fetched.
+                return None
+            raise
         except UserError as error:
             if work.task.kind is not Kind.INITIAL or isinstance(
                 error, watchdog.Stuck | Unreachable

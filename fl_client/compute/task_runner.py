@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 import numpy as np
 import structlog
 
-from fedkeel.errors import Reason, Refusal, TaskError
+from fedkeel.errors import Refusal, TaskError
 from fedkeel.protocol import transport
 from fedkeel.protocol.tasks import (
     ACCURACY,
@@ -102,7 +102,7 @@ class TaskRunner:
         return cls(trainers, await trainers.use(_built), link, metrics, cache)
 
     async def do(self, client_state: ClientState, work: Work, stop: threading.Event) -> Result:
-        """Returns the task's result, a Failure, or None if the server has ended the task."""
+        """Returns the task's result, a Failure, or None if the work was stopped."""
         if client_state.guard:
             with unfit_on_error():  # The device then sits the run out, and is drawn no more.
                 client_state.guard.check_own_budget(work.task, len(client_state.data.train))
@@ -112,10 +112,6 @@ class TaskRunner:
             shared = await self.bundles.of(client_state.caller, work.task)
         except DamagedDownload as error:
             return Failure(str(error))
-        except Refusal as refusal:
-            if refusal.reason is Reason.UNKNOWN_DIGEST:
-                return None
-            raise
         exchange = self._exchange(client_state.caller, work.task, stop)
         try:
             return await self._trainers.use(

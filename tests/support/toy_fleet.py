@@ -14,7 +14,6 @@ from types import SimpleNamespace
 import numpy as np
 import structlog
 
-from fedkeel.errors import Reason, Refusal
 from fedkeel.process import command
 from fedkeel.process.address import Address
 from fedkeel.protocol import wire
@@ -59,12 +58,7 @@ class TaskRunner:
             return toy.statistics()
         if task.kind is Kind.TRAINING:
             return Trained(folder.put(toy.update(1)), folder.put({"n.alpha": np.ones(1)}), 1)
-        try:
-            given = await self._weights(client_state.caller, task) if task.bundles else None
-        except Refusal as refusal:
-            if refusal.reason is Reason.UNKNOWN_DIGEST:
-                return None  # The server has ended the task.
-            raise
+        given = await self._weights(client_state.caller, task) if task.bundles else None
         if task.kind is Kind.EVALUATION:
             return Score(10, 1.0, {"accuracy": 9.0 if given[0] == 2 else 5.0})
         first = toy.first_weights()
