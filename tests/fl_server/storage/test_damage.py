@@ -179,7 +179,8 @@ def test_old_damage_stops_neither_the_server_nor_a_backup(daemons, state, tmp_pa
     assert json.loads(answer("status", state, "--json"))["kept_rounds"] == [0, 8, 11, 12]
 
 
-def test_a_stopped_server_rolls_back_past_damaged_models(daemons, state, tmp_path):
+def test_a_stopped_server_rolls_back_past_damaged_models(daemons, state, tmp_path, monkeypatch):
+    monkeypatch.setattr("fl_lab.admin.connection._LOCKED_S", 0.5)
     damage_model(state, 12)
     damage_model(state, 11)
     cure = f"`fedkeel rollback {state} 10`"
