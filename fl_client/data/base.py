@@ -4,7 +4,7 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -38,6 +38,11 @@ class Data(ABC):
 
         If `random` is given, images are augmented with it.
         """
+
+    def sample(self, index: int, random: np.random.Generator | None) -> Any:
+        """Returns one sample, as a PyTorch Dataset would."""
+        batch = next(self.batches(np.array([index]), 1, random))
+        return batch.inputs[0], batch.target[0].item()
 
     def size_of(self, batch: Batch) -> int:
         """Returns how many samples one of these batches holds."""
@@ -80,7 +85,7 @@ class Data(ABC):
 class Splits(NamedTuple):
     train: Data
     test: Data
-    validation: Data  # Empty, unless `evaluation.validation` is set.
+    validation: Data
 
     def checked(self) -> "Splits":
         return Splits(*(split.checked() for split in self))

@@ -162,6 +162,9 @@ class Examples(Data):
         while chunk := list(itertools.islice(samples, size)):
             yield Batch(Collated(collate(chunk), len(chunk)), None)
 
+    def sample(self, index: int, random: np.random.Generator | None) -> Any:
+        return _noting_progress(next(iter(self._samples([int(self.indices[index])]))))
+
     def size_of(self, batch: Batch) -> int:
         return int(batch.inputs.samples)
 

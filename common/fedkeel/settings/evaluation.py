@@ -27,7 +27,7 @@ class Evaluation(Settings):
     metrics: list[Annotated[str, one_of(METRICS)]] = Field(default_factory=list)
     best: str | None = None
     direction: Annotated[str, one_of(("max", "min"))] | None = None
-    validation: bool = False
+    validation: bool | None = None  # Unset, validation samples decide wherever there are any.
 
     def higher_is_better(self, metric: str) -> bool:
         """Returns which way a metric ranks versions: as `direction` says, or else by its name."""

@@ -50,6 +50,7 @@ class Model(Settings):
     """The settings under [model]."""
 
     name: Annotated[str, one_of([*MODELS, APP])]
+    task: Annotated[str, one_of(("classification", "regression"))] | None = None
     classes: list[str] | None = Field(default=None, min_length=2, max_length=MAX_CLASSES)
     image_size: int = Field(default=32, ge=8, le=1024)
     pixel_range: list[Level] | None = None
@@ -60,8 +61,10 @@ class Model(Settings):
     missing: list[str] | None = None
     mean: list[float] | None = None
     std: list[Annotated[float, Field(gt=0)]] | None = None
+    label_mean: float | None = None  # Of a regression's label, as `mean` and `std` are of features.
+    label_std: Annotated[float, Field(gt=0)] | None = None
     weights: str | None = None
-    frozen: Annotated[str, one_of(("sent", "local"))] = "sent"
+    frozen: Annotated[str, one_of(("auto", "sent", "local"))] = "auto"
     settings: dict[str, Scalar | list[Scalar]] = Field(default_factory=dict)
 
     @field_validator("classes", "features", "missing")
@@ -130,6 +133,11 @@ class Model(Settings):
     def built_in(self) -> Architecture | None:
         """The built-in model that `name` names, or None if an app builds the model."""
         return MODELS.get(self.name)
+
+    @property
+    def is_regression(self) -> bool:
+        """Whether the target is a measurement, and not a class."""
+        return self.task == "regression"
 
     @property
     def scaling(self) -> tuple[list[float], list[float]]:
