@@ -48,6 +48,9 @@ def main(
             metavar="FILE", help="Keep the newest served model in this .safetensors file."
         ),
     ] = None,
+    trained_only: Annotated[
+        bool, typer.Option("--trained-only", help="Leave a frozen base out of --model-out.")
+    ] = False,
     window: Annotated[
         str | None,
         typer.Option(metavar="HH:MM-HH:MM", help="Work only between these local times."),
@@ -101,6 +104,7 @@ def main(
             tls_key=tls_key,
             insecure=insecure,
             model_out=model_out,
+            trained_only=trained_only,
             window=window,
             only_if=only_if,
             max_upload=max_upload,

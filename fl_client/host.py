@@ -21,6 +21,7 @@ from fedkeel.protocol.credentials import SERVER_NAME, Credentials
 from fedkeel.protocol.tasks import APP_PARTS
 from fedkeel.settings.config import Recipe
 from fl_client import watchdog
+from fl_client.app_state.isolation import Isolation
 from fl_client.client_state import ClientState
 from fl_client.compute.building import holding_matters
 from fl_client.compute.devices import describe_device, gpu_readings
@@ -56,6 +57,10 @@ _CURES = {
 }
 
 
+def log_note(text: str) -> None:
+    log.info(text)
+
+
 class HostedClient(NamedTuple):
     """A client to host."""
 
@@ -84,6 +89,9 @@ class Options:
     demands: Demands = Demands()  # noqa: RUF009
     server_name: str | None = None  # In the server's certificate, if that is not its host's.
     mirror: Callable[[str], None] | None = None  # Copies a client's state to a safer place.
+    trained_only: bool = False  # `model_out` leaves out the frozen tensors that the app builds.
+    isolation: Isolation | None = None  # For simulated clients, which share the app.
+    note: Callable[[str], None] = log_note  # Is told what was concluded from the app.
 
 
 async def host(clients: Sequence[HostedClient], options: Options) -> None:
@@ -186,9 +194,14 @@ class _Host:
         try:
             with unfit_on_error():
                 runner = await TaskRunner.open(trainers, link, metrics, clients[0].folder.constants)
+            runner.isolation = options.isolation
+            for note in runner.notes:
+                options.note(note)
             # It shares the runner's bundles, so that no weights are downloaded twice.
             path = options.model_out
-            model_out = ModelOut(path, runner.bundles, trainers) if path else None
+            model_out = (
+                ModelOut(path, runner.bundles, trainers, options.trained_only) if path else None
+            )
             write = model_out.write if model_out else None
             drivers = [
                 Driver(own, link, runner, metrics, patience_s, write, is_alone=len(clients) == 1)

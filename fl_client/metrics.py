@@ -32,7 +32,7 @@ class Metrics:
             "accuracy_ratio", "Accuracy of the last evaluation task, from 0 to 1."
         )
         pace = gauge("samples_per_second", "The pace of the last training task.")
-        pace.set_function(lambda: self.pace)
+        pace.set_function(lambda: self.pace or float("nan"))
         for unknown in (self.loss, self.accuracy):
             unknown.set(float("nan"))
         for direction in ("sent", "received"):

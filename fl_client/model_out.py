@@ -5,6 +5,7 @@ from pathlib import Path
 
 import structlog
 
+from fedkeel.adapters import adapter_config, with_adapter_names, write_adapter
 from fedkeel.errors import Reason, Refusal, UserError
 from fedkeel.exports import stock_export
 from fedkeel.process.disk import replace_file
@@ -30,7 +31,10 @@ def _with_scaling_named(recipe: Recipe) -> Recipe:
 class ModelOut:
     """Writes one client's file. If that fails, the file stays as it was and training goes on."""
 
-    def __init__(self, path: Path, bundles: Bundles, trainers: TrainerPool) -> None:
+    def __init__(
+        self, path: Path, bundles: Bundles, trainers: TrainerPool, trained_only: bool
+    ) -> None:
+        self._trained_only = trained_only
         self._path = path
         self._bundles = bundles
         self._trainers = trainers
@@ -40,7 +44,7 @@ class ModelOut:
         """Returns whether the file now holds the wanted model."""
         before = self.failure
         try:
-            shared = await self._bundles.merged(client.caller, wanted.served.bundles)
+            shared = await self._bundles.model(client.caller, wanted.served.bundles)
         except DamagedDownload as error:
             self.failure = str(error)
         except Refusal as refusal:
@@ -78,9 +82,13 @@ class ModelOut:
                 owners[name] = trainer.own_model(
                     Job(name, served.version, shared, own, train, test, stop)
                 )
+            slot, built = trainer.slot, self._bundles.built
+            if self._trained_only:
+                left_out = {n for n in slot.manifest.built if shared[n] is built[n]}
+                shared = {n: array for n, array in shared.items() if n not in left_out}
             export = stock_export(
                 _with_scaling_named(recipe),
-                trainer.slot.manifest,
+                slot.manifest,
                 shared,
                 owners,
                 number=served.version,
@@ -88,9 +96,12 @@ class ModelOut:
                 accuracy=None if recipe.personal else served.accuracy,
                 epsilon=served.epsilon,
                 app_parts=client.app_parts,
-                local=trainer.slot.local_tensors(),
+                local=None if self._trained_only else slot.local_tensors(),
             )
-            replace_file(self._path, export.to_safetensors())
+            if export.is_whole:
+                replace_file(self._path, export.to_safetensors())
+            else:
+                write_adapter(with_adapter_names(export), adapter_config(slot.model), self._path)
         except Stopped:
             return "the work was stopped"
         except (UserError, OSError) as error:

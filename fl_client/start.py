@@ -34,6 +34,7 @@ def run(
     max_download: str | None = None,
     require_masking: int | None = None,
     max_epsilon: float | None = None,
+    trained_only: bool = False,
 ) -> None:
     """Take part in a federation until its run is over. The arguments are `fl-client`'s flags.
 
@@ -66,6 +67,8 @@ def run(
     upload = None if max_upload is None else parse_rate(max_upload, "--max-upload")
     download = None if max_download is None else parse_rate(max_download, "--max-download")
     model_file = None if model_out is None else _checked_model_file(Path(model_out))
+    if trained_only and not model_file:
+        raise UserError("--trained-only says what --model-out keeps; add that, with a file")
     own = Credentials.from_flags(*(Path(p) if p else None for p in (tls_ca, tls_cert, tls_key)))
     invited = Credentials.from_invitation(invitation) if invitation is not None else None
     if own and invited:
@@ -105,6 +108,7 @@ def run(
             download,
             model_file,
             Demands(require_masking or 0, max_epsilon),
+            trained_only=trained_only,
         )
         asyncio.run(host([client], options))
 

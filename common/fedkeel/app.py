@@ -45,6 +45,8 @@ class Task:
         device: where the model and the batches are.
         settings: the table [model.settings].
         parameters: the model's parameters that take a gradient, by name.
+        state: tensors and plain values that belong to this client. It is empty at first. What the
+            task leaves in it is kept if the update is applied.
     """
 
     round: int
@@ -53,6 +55,7 @@ class Task:
     device: torch.device
     settings: Mapping[str, Any]
     parameters: Mapping[str, nn.Parameter]
+    state: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,8 +21,9 @@ from fedkeel.tensors.bundles import Array, Arrays, read_safetensors
 from fedkeel.tensors.manifest import Manifest
 from fedkeel.tensors.packing import unpacked
 
-# A whole model is written as format 1. Format 2 adds exports of the trained tensors alone.
-FORMAT, WHOLE_FORMAT = 2, 1
+# A whole model is written as format 1. Formats 2 and 3 add exports that lack frozen tensors.
+FORMAT, WHOLE_FORMAT = 3, 1
+LACKING = ("built", "local", "whole")  # Keys of the description, with digests of what is left out.
 KEY = "fedkeel"
 SAFETENSORS, PROGRAM, ONNX = SUFFIXES = ".safetensors", ".pt2", ".onnx"
 
@@ -44,6 +45,7 @@ def describe(config: Recipe) -> dict[str, Any]:
     # Unused keys are left out, so that an older Fedkeel can still read the export.
     unused = {key for key in ENCODING_KEYS if not getattr(model, key)}
     inputs |= {key: getattr(model, key) for key in ENCODING_KEYS if key not in unused}
+    unused |= {key for key in ("task", "label_mean", "label_std") if getattr(model, key) is None}
     if model.categories or model.missing:
         inputs["inputs"] = [each.name for each in model.inputs]
     method = {kind: getattr(config.method, kind) for kind in KINDS if kind != "rule"}
@@ -54,6 +56,7 @@ def describe(config: Recipe) -> dict[str, Any]:
         "model": model.name,
         "norm": config.method.norm,
         "classes": model.classes,
+        **({"task": model.task, "label": model.label} if model.is_regression else {}),
         "preprocessing": {**inputs, "mean": mean, "std": std},
         "settings": {
             "seed": config.seed,
@@ -68,7 +71,7 @@ def read_about(text: str | bytes | None, path: Path) -> dict[str, Any]:
     """Parses and checks the description that an export file carries."""
     try:
         about = json.loads(text or "")
-        if about["format"] != WHOLE_FORMAT:
+        if about["format"] not in range(WHOLE_FORMAT, FORMAT):
             check_format(about["format"], FORMAT, path)
         validate(about["settings"], str(path))
         return dict(about)
@@ -108,7 +111,7 @@ class Export:
     @property
     def is_whole(self) -> bool:
         """Whether it holds every tensor. If not, the app's model gives the others."""
-        return "local" not in self.about and "whole" not in self.about
+        return self.about.keys().isdisjoint(LACKING)
 
     @property
     def beside(self) -> dict[str, Array]:
@@ -158,6 +161,9 @@ def stock_export(
         about |= {"epsilon": epsilon, "delta": recipe.privacy.delta, "level": recipe.privacy.level}
     if manifest.local and not local:
         about |= {"format": FORMAT, "local": manifest.local}
+    if built := {name: digest for name, digest in manifest.built.items() if name not in tensors}:
+        built |= {alias: built[name] for alias, name in manifest.aliases.items() if name in built}
+        about |= {"format": FORMAT, "built": built}
     if "data" in app_parts:
         about["preprocessing"] = None
     return Export(recipe.objective.to_stock(stock, manifest), about)

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator, Sized
 from contextlib import ExitStack
-from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,13 @@ import structlog
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils.data import Dataset
 
 from fedkeel.app import App
 from fedkeel.batch import Batch, Call
 from fedkeel.errors import TaskError
 from fedkeel.nn._layer import HybridBatchNorm
+from fedkeel.tensors.bundles import Array
 from fl_client.compute.outputs import loss_of
 from fl_client.compute.placement import moved
 from fl_client.data.base import Data
@@ -28,27 +30,53 @@ _CPU = torch.device("cpu")
 _LAYERS_WITH_CHILDREN = (_BatchNorm, HybridBatchNorm, nn.MultiheadAttention, nn.RNNBase)
 
 
-@dataclass(frozen=True)
-class _Count:
-    count: int
+class Samples(Dataset[Any]):
+    """The samples that one reading of a task's batches yields, for a loader of the app's own.
 
-    def __len__(self) -> int:
-        return self.count
-
-
-class Batches:
-    """What an app's `train` and `evaluate` loop over. Like a DataLoader, it can be read again.
-
-    Of `dataset`, only the length can be read.
+    `order` gives their places in `data`. `before_sample` notes progress, and may stop the task.
     """
 
     def __init__(
-        self, start: Callable[[], Iterator[Any]], count: int, batch_size: int, samples: int
+        self,
+        data: Data,
+        count: int,
+        order: Callable[[], Array],
+        before_sample: Callable[[], None],
+        random: np.random.Generator | None = None,
+    ) -> None:
+        self._data = data
+        self._count = count
+        self._order = cache(order)
+        self._before_sample = before_sample
+        self._random = random
+        self.was_read = False
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: Any) -> Any:
+        self._before_sample()
+        self.was_read = True
+        return self._data.sample(int(self._order()[int(index)]), self._random)
+
+    @property
+    def targets(self) -> list[int]:
+        """Each sample's class number, as torchvision's data sets have it."""
+        if (labels := self._data.labels()) is None:
+            raise AttributeError("these samples have no class numbers")
+        return list(labels[self._order()].tolist())
+
+
+class Batches:
+    """What an app's `train` and `evaluate` loop over. Like a DataLoader, it can be read again."""
+
+    def __init__(
+        self, start: Callable[[], Iterator[Any]], count: int, batch_size: int, dataset: Sized
     ) -> None:
         self._start = start
         self._count = count
         self.batch_size = batch_size
-        self.dataset: Sized = _Count(samples)
+        self.dataset = dataset
 
     def __iter__(self) -> Iterator[Any]:
         return self._start()
@@ -156,7 +184,7 @@ class Batching:
             for module in model.modules():
                 hooks.enter_context(module.register_forward_hook(lambda *_: has_run.append(True)))
             try:
-                self._app.evaluate(model, Batches(start, 1, 1, 1))
+                self._app.evaluate(model, Batches(start, 1, 1, range(1)))
             except Exception:
                 if not is_through:
                     raise
@@ -165,8 +193,8 @@ class Batching:
 def _takes_labels(model: Any) -> bool:
     """Returns whether the model computes its own loss from an argument called `labels`.
 
-    Transformers' models do. With one output they take it for a measurement, so those are given
-    labels only if they are set up for regression.
+    Transformers' models do. A classifier with one output takes it for a measurement, so it is given
+    labels only if it is set up for regression.
     """
     if not isinstance(model, nn.Module):
         return False
@@ -178,6 +206,8 @@ def _takes_labels(model: Any) -> bool:
     if labels is None:
         return False
     if any(kind.__module__ == "transformers.modeling_utils" for kind in type(inner).__mro__):
-        has_one_output = getattr(inner.config, "num_labels", 0) == 1
+        # A language model's config may have num_labels = 1 too, which its own head never reads.
+        is_classifier = hasattr(inner, "num_labels") or "Classification" in type(inner).__name__
+        has_one_output = is_classifier and getattr(inner.config, "num_labels", 0) == 1
         return not has_one_output or inner.config.problem_type == "regression"
     return labels.default is labels.empty

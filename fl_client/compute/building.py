@@ -17,9 +17,12 @@ from fedkeel.nn._head import linear_layers
 from fedkeel.settings.config import Recipe
 from fedkeel.settings.model import APP
 from fedkeel.tensors.bundles import Arrays, Spec, digest_of
-from fedkeel.tensors.manifest import Entry, Manifest, Role
+from fedkeel.tensors.manifest import Entry, Manifest, Role, tensor_digest
 from fl_client import apps, watchdog
 from fl_client.compute.first_weights import load_first_weights
+from fl_client.compute.pretrained import mark_if_pretrained, noting_loads
+
+_LARGE_BUFFER_BYTES = 1 << 20  # Smaller ones travel, so that most models export without their app.
 
 
 def seed_everything(seed: int) -> None:
@@ -49,7 +52,7 @@ def stock_model(
         )
     if app.model is None:
         return MODELS[name].build(recipe.model)
-    with apps.running("the app's model function"):
+    with apps.running("the app's model function"), noting_loads() as loaded:
         model = app.model(replace(recipe.model.setup(), device=device))
     if not isinstance(model, nn.Module):
         raise UserError(f"the app's model function gave a {type(model).__name__}; return a Module")
@@ -64,8 +67,9 @@ def stock_model(
             tensor.data = tensor.data.contiguous()
     with apps.running("the app's model"):
         _size_observers(model)
+        mark_if_pretrained(model, loaded)
         if hold_norms:
-            mark_held_layers(model)
+            mark_held_layers(model, students_too=recipe.method.norm != "bn")
     if device != "cpu":  # A GPU draws other random numbers from the same seed.
         _copy_tensors(stock_model(recipe, app, hold_norms), model, device)
     return model
@@ -141,24 +145,42 @@ def describe(model: nn.Module, recipe: Recipe) -> Manifest:
             )
     head = "".join([*linear_layers(model)][-1:])
     digest = digest_of({name: to_array(tensor) for name, tensor in local.items()}) if local else ""
-    manifest = Manifest(entries, recipe.norm.measured_layers(model), head, aliases, digest)
+    frozen = frozen_tensors(model, recipe) if recipe.model.frozen == "auto" else {}
+    built = {name: tensor_digest(to_array(t)) for name, t in frozen.items() if name in entries}
+    manifest = Manifest(entries, recipe.norm.measured_layers(model), head, aliases, digest, built)
     if not manifest.of(Role.TRAINED):
         raise UserError("the model has no parameter that the federation would train; unfreeze one")
     return manifest
 
 
-def local_tensors(model: nn.Module, recipe: Recipe) -> dict[str, Tensor]:
-    """Returns the frozen parameters if they never travel, as `model.frozen` may say."""
-    if recipe.model.frozen != "local":
-        return {}
+def frozen_tensors(model: nn.Module, recipe: Recipe) -> dict[str, Tensor]:
+    """Returns the frozen parameters and the large buffers, apart from those that a method owns."""
     special, norm_roles = recipe.objective.roles(model), _norm_roles(model, recipe)
+
+    def is_frozen(tensor: Tensor) -> bool:
+        if isinstance(tensor, nn.Parameter):
+            return not tensor.requires_grad
+        return isinstance(tensor, Tensor) and tensor.nbytes >= _LARGE_BUFFER_BYTES
+
     return {
         name: tensor
         for name, tensor in model.state_dict(keep_vars=True).items()
-        if isinstance(tensor, nn.Parameter) and not tensor.requires_grad
+        if is_frozen(tensor) and name not in special and id(tensor) not in norm_roles
         # A norm may parametrise a frozen weight, which an export then holds in another form.
-        if name not in special and id(tensor) not in norm_roles and "parametrizations" not in name
+        if "parametrizations" not in name
     }
+
+
+def local_tensors(model: nn.Module, recipe: Recipe) -> dict[str, Tensor]:
+    """Returns the frozen parameters if they never travel, as `model.frozen` may say."""
+    frozen = frozen_tensors(model, recipe) if recipe.model.frozen == "local" else {}
+    return {name: tensor for name, tensor in frozen.items() if isinstance(tensor, nn.Parameter)}
+
+
+def digests_under_another_seed(recipe: Recipe, app: App) -> dict[str, str]:
+    """Returns the digest of each of the model's tensors, to show which ones the seed decides."""
+    model, _ = build_model(recipe.model_copy(update={"seed": recipe.seed ^ 1}), app)
+    return {name: tensor_digest(to_array(t)) for name, t in model.state_dict().items()}
 
 
 def holding_matters(recipe: Recipe, app: App) -> bool:

@@ -5,9 +5,10 @@ from collections.abc import Collection, Mapping
 from torch import Tensor, nn
 
 from fedkeel.errors import UserError
-from fedkeel.nn._arrays import as_tensor, load_tensors
+from fedkeel.nn._arrays import as_tensor, load_tensors, to_array
 from fedkeel.nn._head import linear_layers
 from fedkeel.tensors.bundles import Arrays
+from fedkeel.tensors.manifest import BUILT, tensor_digest
 
 _WRAPPERS = ("module", "_orig_mod")  # DataParallel and torch.compile put these into names.
 _NAMED = 5
@@ -20,6 +21,7 @@ def load_first_weights(model: nn.Module, weights: Arrays) -> str:
     Any other parameter that does not fit is an error.
     """
     own = model.state_dict(keep_vars=True)
+    weights = _with_built(weights, own)
     names, prefix = _match_names(weights.keys(), own.keys())
     given = {name: as_tensor(weights[source]) for name, source in names.items()}
     _tie(given, own)
@@ -48,6 +50,20 @@ def load_first_weights(model: nn.Module, weights: Arrays) -> str:
     if fresh := [name for name in own if name not in loaded]:
         note += f"; left out, so as the model built them: {_some(fresh)}"
     return note + (f"; passed over in the file: {_some(sorted(strays))}" if strays else "")
+
+
+def _with_built(weights: Arrays, own: Mapping[str, Tensor]) -> Arrays:
+    """Returns the weights, with the model's own tensor for each that they hold only a digest of."""
+    filled = dict(weights)
+    for key in [key for key in weights if key.startswith(BUILT.key(""))]:
+        name, digest = key.removeprefix(BUILT.key("")), filled.pop(key).tobytes()
+        if name not in own or tensor_digest(array := to_array(own[name])).encode() != digest:
+            raise UserError(
+                f"the app builds another {name!r:.200} than in the run that this one starts from; "
+                "restore that run's app, pretrained files and seed"
+            )
+        filled[name] = array
+    return filled
 
 
 def _some(names: list[str]) -> str:

@@ -1,28 +1,42 @@
 """One model in memory, into which each task loads its own weights."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import cached_property
+from typing import NamedTuple
 
 import structlog
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 
 from fedkeel.app import App
 from fedkeel.errors import TaskError
-from fedkeel.methods import buffers
 from fedkeel.nn._arrays import as_tensor, load_tensors, to_array
 from fedkeel.nn._calibrate import hybrid_layers
-from fedkeel.nn._convert import stand_ins, stays_in_eval
+from fedkeel.nn._convert import is_paired, stand_ins, stays_in_eval
 from fedkeel.settings.config import Recipe
 from fedkeel.tensors.bundles import Array, Arrays
-from fedkeel.tensors.manifest import Channel, Role
+from fedkeel.tensors.manifest import Role, tensor_digest
 from fl_client.compute.adaptive_pooling import slice_adaptive_pools
-from fl_client.compute.building import build_model, describe, local_tensors
+from fl_client.compute.building import (
+    build_model,
+    describe,
+    digests_under_another_seed,
+    local_tensors,
+)
+from fl_client.compute.changed_buffers import changed_buffers, same, write_marks
 from fl_client.compute.devices import own_randomness
+from fl_client.compute.pretrained import is_pretrained, varies
 from fl_client.data.batches import takes_whole_batches
 
 log = structlog.get_logger()
+
+
+class FirstWeights(NamedTuple):
+    """The weights of version 0."""
+
+    tensors: dict[str, Array]
+    note: str  # What was taken from a file.
+    pretrained: bool  # Whether some are not random, so that the model may be of use as it is.
 
 
 class ModelSlot:
@@ -37,7 +51,9 @@ class ModelSlot:
         self._hold_norms = hold_norms
         self.model, _ = build_model(recipe, app, None, hold_norms, str(device))
         self.manifest = describe(self.model, recipe)
-        self.note = ""  # What the last call of `first_weights` took from a file.
+        self.is_pretrained = is_pretrained(self.model)
+        self.has_teacher = any(map(is_paired, self.model.modules()))
+        self._marks: dict[str, tuple[Tensor, int]] = {}
         # Much faster on a CPU, but an app's model may call view(), which that would break.
         own_code = app.model or app.data or app.collate or app.unpack or takes_whole_batches(app)
         # On MPS, batch norm's gradients are wrong in this layout before PyTorch 2.14.
@@ -71,11 +87,28 @@ class ModelSlot:
         """Returns copies of the frozen parameters that never travel."""
         return self.read(self._local)
 
-    def first_weights(self, stock: Arrays | None = None) -> dict[str, Array]:
-        """Builds the weights of version 0, from the seed or from a file's tensors."""
-        model, self.note = build_model(self._recipe, self._app, stock, self._hold_norms)
+    def first_weights(
+        self, stock: Arrays | None = None, may_stay: Collection[str] = ()
+    ) -> FirstWeights:
+        """Builds the weights of version 0, from the seed or from a file's tensors.
+
+        Of the frozen tensors in `may_stay`, it leaves out those that every client builds.
+        """
+        reseeded = digests_under_another_seed(self._recipe, self._app) if self._app.model else {}
+        model, note = build_model(self._recipe, self._app, stock, self._hold_norms)
         state = model.state_dict()
-        return {name: to_array(state[name]) for name in self.manifest.first(bool(stock))}
+        tensors = {name: to_array(state[name]) for name in self.manifest.first(bool(stock))}
+        digests = {name: tensor_digest(tensors[name]) for name in tensors if name in reseeded}
+        unseeded = {name for name, digest in digests.items() if digest == reseeded[name]}
+        weights = (name for name, parameter in model.named_parameters() if parameter.dim() > 1)
+        pretrained = any(name in unseeded and varies(state[name]) for name in weights)
+        staying = {name for name in may_stay if digests.get(name) == self.manifest.built[name]}
+        # A few random layers beside a pretrained base travel, since no file has them.
+        sizes = {name: tensors[name].nbytes for name in staying}
+        if 2 * sum(sizes[name] for name in staying & unseeded) > sum(sizes.values()):
+            staying &= unseeded
+        sent = {name: array for name, array in tensors.items() if name not in staying}
+        return FirstWeights(sent, note, pretrained)
 
     @cached_property
     def first_state(self) -> dict[str, Tensor]:
@@ -100,6 +133,9 @@ class ModelSlot:
         load_tensors(self.model, state, strict=False)
         for name in self.changed_unstored():
             self.model.get_buffer(name).copy_(self._first_unstored[name])
+        if constants := self.manifest.names(Role.CONSTANT):
+            tensors = self.tensors()
+            self._marks = write_marks({name: tensors[name] for name in constants})
 
     def differences_from(self, shared: Arrays) -> dict[str, Array]:
         """Returns the model's tensors that `shared` lacks, or holds other values for."""
@@ -108,7 +144,7 @@ class ModelSlot:
         return self.read(
             name
             for name in self.manifest.entries
-            if name not in shared or not _same(state[name].detach().cpu(), as_tensor(shared[name]))
+            if name not in shared or not same(state[name].detach().cpu(), as_tensor(shared[name]))
         )
 
     def changed_unstored(self) -> list[str]:
@@ -120,7 +156,7 @@ class ModelSlot:
         return [
             name
             for name, first in self._first_unstored.items()
-            if name in now and now[name].shape == first.shape and not _same(now[name], first)
+            if name in now and now[name].shape == first.shape and not same(now[name], first)
         ]
 
     def training(self) -> nn.Module:
@@ -162,37 +198,4 @@ class ModelSlot:
 
     def changed_buffers(self, received: Arrays) -> dict[str, Array]:
         """Returns the buffers that training has changed, named for their channels."""
-        state, changed = self.tensors(), {}
-        # Batch norm's count of batches means nothing in a federation, whose norm pools its own way.
-        layers = (layer for layer in self.model.modules() if isinstance(layer, BatchNorm))
-        counts = {id(layer.num_batches_tracked) for layer in layers}
-        for name in self.manifest.names(Role.CONSTANT):
-            if id(state[name]) in counts:
-                continue
-            before = as_tensor(received[name]).to(self._device)
-            if state[name].shape != before.shape:
-                raise TaskError(
-                    f"training changes the shape of the buffer {name!r}; give it its full size at "
-                    "first, or register it with persistent=False if it is a cache"
-                )
-            after = state[name].detach().to(before.dtype)
-            if not _same(after, before):
-                if (before.isfinite() & after.isnan()).any():
-                    raise TaskError(f"the buffer {name!r} has diverged; lower training.lr")
-                changed[self._channel(name).key(name)] = to_array(after)
-        return changed
-
-    def _channel(self, name: str) -> Channel:
-        """Returns the channel that says how the server combines a buffer.
-
-        A quantisation observer keeps the extremes of its inputs, unless it keeps a moving average.
-        """
-        path, _, leaf = name.rpartition(".")
-        extreme = {"min_val": buffers.MIN, "max_val": buffers.MAX}.get(leaf)
-        owner = dict(self.model.named_modules()).get(path) if extreme else None
-        return extreme if extreme and not hasattr(owner, "averaging_constant") else buffers.MEAN
-
-
-def _same(one: Tensor, other: Tensor) -> bool:
-    """Whether two tensors are equal, counting NaN as equal to itself."""
-    return one.equal(other) or bool(((one == other) | (one.isnan() & other.isnan())).all())
+        return changed_buffers(self.model, received, self._marks) if self._marks else {}

@@ -6,16 +6,19 @@ import itertools
 import math
 import threading
 import time
-from typing import NamedTuple, Self
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 import structlog
 
 from fedkeel.errors import Refusal, TaskError
-from fedkeel.protocol import transport
+from fedkeel.protocol import regression, transport
 from fedkeel.protocol.tasks import (
     ACCURACY,
     MASKING_STEPS,
+    PRETRAINED,
     Assignment,
     Kind,
     MaskedValues,
@@ -23,14 +26,16 @@ from fedkeel.protocol.tasks import (
     Score,
 )
 from fedkeel.tensors.blobs import Blobs, DamagedBlob
-from fedkeel.tensors.bundles import Array, Arrays
+from fedkeel.tensors.bundles import Array, Arrays, digest_of
 from fedkeel.tensors.manifest import Manifest, Role
 from fedkeel.tensors.moments import Statistics
 from fedkeel.v1 import federation_pb2 as pb
+from fl_client.app_state.isolation import Isolation
 from fl_client.apps import own_traceback
 from fl_client.client_state import ClientState
 from fl_client.compute.devices import determinism_advice, lasting_fault, memory_advice
-from fl_client.compute.trainer import Exchange, Job, Stopped, Trainer, Training
+from fl_client.compute.model_slot import FirstWeights
+from fl_client.compute.trainer import Exchange, Job, Stopped, Trainer, Training, alone
 from fl_client.compute.trainer_pool import TrainerPool
 from fl_client.connection.link import CALL_S, Link
 from fl_client.connection.transfers import Bundles, DamagedDownload
@@ -46,6 +51,7 @@ log = structlog.get_logger()
 _STOP_CHECK_S = 0.1
 
 Result = Trained | Statistics | Score | Reply | MaskedValues | Failure | None
+Done = TypeVar("Done", Training, Statistics, Score)
 
 
 class _Built(NamedTuple):
@@ -53,11 +59,12 @@ class _Built(NamedTuple):
 
     manifest: Manifest
     constants: dict[str, Array]
+    notes: list[str]
 
 
 def _built(trainer: Trainer) -> _Built:
     manifest = trainer.slot.manifest
-    return _Built(manifest, trainer.slot.read(manifest.names(Role.CONSTANT)))
+    return _Built(manifest, trainer.slot.read(manifest.names(Role.CONSTANT)), trainer.notes)
 
 
 async def _reply(guard: Guard | None, task: Assignment) -> Reply | Failure:
@@ -77,6 +84,13 @@ def _never(key: str, values: Array) -> tuple[Array, int]:
     raise TaskError("a method exchanges values in mid-step, which [privacy] cannot cover")
 
 
+def _outcome(result: Training | Statistics | Score) -> object:
+    """Returns what the server would take from a result."""
+    if isinstance(result, Score):
+        return [(split.loss, split.totals) for split in result.splits.values()]
+    return digest_of(result.update if isinstance(result, Training) else result.to_arrays())
+
+
 def _rounded(loss: float | None) -> float | None:
     return None if loss is None else round(loss, 4)
 
@@ -89,6 +103,8 @@ class TaskRunner:
     ) -> None:
         self.manifest = built.manifest
         self.note = ""  # What was loaded of model.weights, if this process made the first weights.
+        self.notes = built.notes
+        self.isolation: Isolation | None = None  # Only simulated clients share an app.
         self._trainers = trainers
         self._link = link
         self._metrics = metrics
@@ -108,6 +124,9 @@ class TaskRunner:
                 client_state.guard.check_own_budget(work.task, len(client_state.data.train))
         if work.task.kind in MASKING_STEPS:
             return await _reply(client_state.guard, work.task)
+        if work.task.kind is Kind.SUPPLY:
+            frozen = {name: self.bundles.built[name] for name in work.task.tensors}
+            return Trained(await asyncio.to_thread(client_state.folder.put, frozen), "", None)
         try:
             shared = await self.bundles.of(client_state.caller, work.task)
         except DamagedDownload as error:
@@ -177,7 +196,9 @@ class TaskRunner:
         """Runs in a compute thread. Turns an error in the task into a Failure."""
         kind, client, data = work.task.kind, client_state.caller.client, client_state.data
         if kind is Kind.INITIAL:  # Weights that do not fit end the client: no other task can come.
-            return Trained(client_state.folder.put(self._first_weights(trainer, shared)), "", 0.0)
+            first = self._first_weights(trainer, shared, work.task.tensors)
+            reported = {PRETRAINED: 1.0} if first.pretrained else {}
+            return Trained(client_state.folder.put(first.tensors), "", None, reported)
         try:
             personal = dict(client_state.folder.blobs.open(work.personal)) if work.personal else {}
         except DamagedBlob as error:
@@ -231,31 +252,49 @@ class TaskRunner:
         update = guard.update(task, samples, self.manifest, result.update, result.loss)
         return result._replace(update=dict(update), loss=None, reported={})
 
-    def _first_weights(self, trainer: Trainer, stock: Arrays) -> Arrays:
-        first = trainer.slot.first_weights(stock)
-        self.note = trainer.slot.note
+    def _first_weights(
+        self, trainer: Trainer, stock: Arrays, frozen: Sequence[str]
+    ) -> FirstWeights:
+        first = trainer.slot.first_weights(stock, frozen)
+        self.note = first.note
         if stock:
             log.info("first weights loaded", note=self.note)
-            self.bundles.keep_constants_of(first)
+        self.bundles.keep_constants_of(first.tensors)
         return first
+
+    def _apart(self, trainer: Trainer, kind: Kind, job: Job, work: Callable[[Job], Done]) -> Done:
+        """Does the work so that no other client's task is affected by it."""
+        if self.isolation is None:
+            return work(job)
+        recipe = trainer.recipe
+        is_repeatable = (trainer.device.type == "cpu" or recipe.round.deterministic) and not (
+            recipe.privacy.level == "record" or recipe.norm.exchanges(job.version)
+        )
+
+        def repeats_alike(first: Done) -> bool:
+            second = work(job._replace(exchange=alone))
+            return not is_repeatable or _outcome(first) == _outcome(second)
+
+        model = trainer.slot.model
+        return self.isolation.run(job.client, kind, model, partial(work, job), repeats_alike)
 
     def _perform(self, trainer: Trainer, kind: Kind, job: Job) -> Training | Statistics | Score:
         """Calls the trainer, and records the task in the log and the metrics."""
         metrics = self._metrics
         result: Training | Statistics | Score
         if kind is Kind.STATISTICS:
-            result = trainer.measure(job)
+            result = self._apart(trainer, kind, job, trainer.measure)
         elif kind is Kind.TRAINING:
             began = time.monotonic()
-            result = trainer.train(job)
+            result = self._apart(trainer, kind, job, trainer.train)
             metrics.pace = result.samples / (time.monotonic() - began)
             number, loss = job.version + 1, _rounded(result.loss)
             metrics.round.set(number)
             metrics.loss.set(math.nan if result.loss is None else result.loss)
             log.info("trained", client=job.client, round=number, samples=result.samples, loss=loss)
         else:
-            result = trainer.evaluate(job)
-            means = result.means
+            result = self._apart(trainer, kind, job, trainer.evaluate)
+            means = regression.finished(result.means, trainer.recipe.model.label_std)
             if ACCURACY in means:
                 metrics.accuracy.set(means[ACCURACY])
             shown = {name: round(mean, 4) for name, mean in means.items()}

@@ -29,8 +29,10 @@ from fedkeel.tensors.manifest import DELTA, Channel, Role
 from fedkeel.tensors.moments import Statistics
 from fedkeel.tensors.packing import unpacked
 from fl_client import watchdog
+from fl_client.app_state.generators import generators_in, reseed
+from fl_client.app_state.variables import Variables
 from fl_client.compute.app_checks import check_app
-from fl_client.compute.batching import Batches, Batching
+from fl_client.compute.batching import Batches, Batching, Samples
 from fl_client.compute.building import seed_everything
 from fl_client.compute.model_slot import ModelSlot
 from fl_client.compute.scoring.scorer import Scorer
@@ -38,6 +40,7 @@ from fl_client.compute.training import dp_sgd, graphs
 from fl_client.compute.training.compiled import CompiledStep
 from fl_client.compute.training.optimisers import Optimisers
 from fl_client.compute.training.own_loop import Report, run_own_loop
+from fl_client.compute.training.task_state import read_state, stored_state
 from fl_client.data.base import Data
 
 log = structlog.get_logger()
@@ -103,8 +106,19 @@ class Trainer:
         self, recipe: Recipe, app: App, device: torch.device, hold_norms: bool = True
     ) -> None:
         check_app(recipe, app)
-        self.recipe, self.app, self.device = recipe, app, device
         self.slot = slot = ModelSlot(recipe, app, device, hold_norms)
+        self.notes: list[str] = []  # What was concluded from the app's model, for its user.
+        if recipe.lr_follows_model and slot.is_pretrained:
+            recipe = recipe.with_values({"training.lr": recipe.fine_tuning_lr})
+            self.notes.append(f"the app's model is pretrained, so training.lr is {recipe.lr:g}")
+        if slot.has_teacher and recipe.method.norm != "bn":
+            self.notes.append(
+                "part of the app's model is a copy that takes no gradient, such as a mean teacher, "
+                f"so both keep plain batch norm in place of {recipe.method.norm}"
+            )
+        self.recipe, self.app, self.device = recipe, app, device
+        self._generators = Variables(app, slot.model).generators if app != App() else []
+        self._state: dict[str, Any] = {}  # The app's, for the client whose task is in hand.
         self._batching = Batching(app, slot.model, device, slot.channels_last)
         self.scorer = Scorer(recipe, app, self._batching, device)
         self._optimisers = Optimisers(recipe.training, app, slot.model)
@@ -128,6 +142,8 @@ class Trainer:
         if job.salt:
             seed = seeds.derive(seed, job.salt)
         seed_everything(seed)
+        of_data = generators_in([job.train, job.test, job.validation] if self.app.data else ())
+        reseed([*self._generators, *of_data], seed)
         return np.random.default_rng(seed)
 
     def feed(self, job: Job, batches: Iterator[Batch]) -> Iterator[Batch]:
@@ -206,6 +222,7 @@ class Trainer:
         update |= self._sent(task) | slot.changed_buffers(job.shared)
         personal |= slot.read(slot.manifest.names(Role.PERSONAL))
         personal |= {_KEPT.key(name): to_array(tensor) for name, tensor in task.kept.items()}
+        personal |= stored_state(self._state)
         # A method may keep a whole state dict, whose constants may hold anything.
         constants = {_KEPT.key(name) for name in slot.manifest.names(Role.CONSTANT)}
         if not all(np.isfinite(v).all() for name, v in personal.items() if name not in constants):
@@ -223,7 +240,7 @@ class Trainer:
                 report = self._run_own_loop(task, site)
             else:
                 steps(task)
-                report = Report(task.mean_loss)
+                report = Report(task.mean_loss if task.has_losses else None)
         if not math.isfinite(report.loss or 0):
             raise _diverged()
         return report
@@ -243,9 +260,25 @@ class Trainer:
 
         data, training = site.job.train, site.training
         count, size = data.batch_count(training), training.batch_size
-        batches = Batches(start, count, size, count * size)
+        random = site.random.spawn(1)[0]  # The task's own numbers are left as they are.
+
+        def order() -> Array:
+            """Takes from each epoch as many samples as its batches hold."""
+            each = max(len(data) // size, 1) * size
+            epochs = range(math.ceil(count * size / each))
+            drawn = [np.resize(random.permutation(len(data)), each) for _ in epochs]
+            return np.sort(np.concatenate(drawn)[: count * size])
+
+        def before_sample() -> None:
+            site.job.go_on()
+            self.slot.hold_norms()
+
+        dataset = Samples(data, count * size, order, before_sample, random)
+        batches = Batches(start, count, size, dataset)
         report = run_own_loop(self.app.train, task.model, batches, self._app_task(task.lr))
         self.slot.check_local_tensors()
+        if not site.batches_read and dataset.was_read:  # Through a loader of the app's own.
+            site.batches_read = count
         task.step = site.batches_read
         return report
 
@@ -259,6 +292,7 @@ class Trainer:
             device=self.device,
             settings=settings,
             parameters=trained,
+            state=self._state,
         )
 
     def _local_training(
@@ -269,6 +303,7 @@ class Trainer:
         if steps:
             training = training.model_copy(update={"steps": steps})
         site = _Site(self, job, random, training)
+        self._state = read_state(job.personal, self.device)
         model, trained = self.slot.training(), self.slot.manifest.names(Role.TRAINED)
         parameters: dict[str, Any] = self.slot.tensors()
         task = LocalTraining(

@@ -113,49 +113,58 @@ class Bundles:
     """Fetches each bundle once for all of a process's clients, and keeps the recent ones.
 
     The model's constants, such as a frozen base, are also stored in `cache`, so that they outlast
-    a restart. `built` holds the constants that this process built itself. If the server's are the
-    same, they are never fetched.
+    a restart. `built` holds the constants that this process built itself. They stand for any that
+    the server leaves out and, if the server's are the same, those are never fetched.
     """
 
     def __init__(self, link: Link, manifest: Manifest, built: Arrays, cache: Blobs) -> None:
+        self.built = built
         self._link = link
         self._manifest = manifest
         self._cache = cache
         self._constant_names = {*manifest.names(Role.CONSTANT), *manifest.names(Role.PERSONAL)}
-        self._constants = built
-        self._constants_digest = digest_of(built)
+        self._built_digest = digest_of(built)
+        self._constants: dict[str, Arrays] = {}  # By digest.
         self._recent: dict[str, Arrays] = {}  # Least recently used first.
         self._fetching = asyncio.Lock()
 
     async def of(self, caller: pb.Caller, task: Assignment) -> dict[str, Array]:
         """Returns the tensors of all the task's bundles together."""
-        return await self.merged(caller, task.bundles)
+        if task.kind is Kind.INITIAL:  # Its bundle is a file's tensors, and no version.
+            return await self._merged(caller, task.bundles)
+        return await self.model(caller, task.bundles)
 
-    async def merged(self, caller: pb.Caller, digests: Sequence[str]) -> dict[str, Array]:
+    async def model(self, caller: pb.Caller, digests: Sequence[str]) -> dict[str, Array]:
+        """Returns all the tensors of the version that has these bundles."""
+        return {**self.built, **await self._merged(caller, digests)}
+
+    async def _merged(self, caller: pb.Caller, digests: Sequence[str]) -> dict[str, Array]:
         """Returns these bundles' tensors. A later bundle replaces some of an earlier one's."""
         tensors: dict[str, Array] = {}
         async with self._fetching:
             self._make_room(digests)
             for digest in digests:
-                tensors |= await self._bundle(caller, digest)
+                tensors |= await self._bundle(caller, digest, digests)
         return tensors
 
-    async def _bundle(self, caller: pb.Caller, digest: str) -> Arrays:
+    async def _bundle(self, caller: pb.Caller, digest: str, wanted: Sequence[str]) -> Arrays:
         """Returns one bundle: from memory if it can, or else from the disk or the server."""
         if not DIGEST.fullmatch(digest):  # The digest is used as a file name below.
             raise DamagedDownload(f"{digest!r:.80} is not a bundle's digest")
         if digest in self._recent:
             self._recent[digest] = self._recent.pop(digest)  # Now the most recently used.
             return self._recent[digest]
-        if digest != self._constants_digest and (self._cache.folder / digest).exists():
+        if digest == self._built_digest:
+            return self.built
+        if digest not in self._constants and (self._cache.folder / digest).exists():
             with suppress(DamagedBlob):
-                self._constants = await asyncio.to_thread(lambda: dict(self._cache.open(digest)))
-                self._constants_digest = digest
-        if digest == self._constants_digest:
-            return self._constants
+                stored = await asyncio.to_thread(lambda: dict(self._cache.open(digest)))
+                self._constants[digest] = stored
+        if digest in self._constants:
+            return self._constants[digest]
         bundle = await fetch(self._link, caller, digest)
         if bundle.keys() <= self._constant_names:
-            await asyncio.to_thread(self.keep_constants_of, bundle)
+            await asyncio.to_thread(self.keep_constants_of, bundle, beside=wanted)
             return bundle
         view = unpacked(bundle, self._manifest.entries)
         if view is not bundle:  # The bundle was packed. Copying the view unpacks each tensor.
@@ -163,14 +172,16 @@ class Bundles:
         self._recent[digest] = bundle
         return bundle
 
-    def keep_constants_of(self, model: Arrays) -> None:
-        """Keeps this model's constants in place of any earlier ones, on disk too if large."""
+    def keep_constants_of(self, model: Arrays, beside: Sequence[str] = ()) -> None:
+        """Keeps this model's constants, on disk too if large. Of the others, it keeps `beside`."""
         constants = {name: array for name, array in model.items() if name in self._constant_names}
-        self._constants_digest = digest_of(constants)
-        self._constants = constants
+        if (digest := digest_of(constants)) == self._built_digest:
+            return
+        self._constants = {d: kept for d, kept in self._constants.items() if d in beside}
+        self._constants[digest] = constants
         if Layout.of(constants).size >= _MIN_CACHED_BYTES:
             try:
-                self._cache.keep_only([])
+                self._cache.keep_only(beside)
                 self._cache.drop_staged()
                 self._cache.publish([self._cache.stage(constants)])
             except OSError as error:

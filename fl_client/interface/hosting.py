@@ -12,10 +12,11 @@ from fedkeel.process.address import Address
 from fedkeel.protocol.credentials import SERVER_NAME, Credentials
 from fedkeel.settings.config import Recipe
 from fl_client import data
+from fl_client.app_state.isolation import Isolation
 from fl_client.compute.devices import choose_device
 from fl_client.data.base import Splits
 from fl_client.data.decoding import ImageCache
-from fl_client.host import HostedClient, Options, host
+from fl_client.host import HostedClient, Options, host, log_note
 from fl_client.watchdog import exiting as exiting
 
 
@@ -41,25 +42,30 @@ def host_clients(
     credentials: Credentials | None = None,
     check_folder: Callable[[str, Splits], None] = lambda folder, whole: None,
     mirror: Callable[[str], None] | None = None,
+    note: Callable[[str], None] = log_note,
 ) -> None:
     """Runs the clients until the run is over. Each keeps its state in a folder under `states`.
 
     With the device "auto", processes take the machine's GPUs in the order of `gpu_turn`.
     `check_folder` may refuse a folder's samples. `mirror` is called with a client's name whenever
-    its state must be safe before it goes on.
+    its state must be safe before it goes on. `note` is told what was concluded from the app.
     """
     read_so_far: dict[str, Splits] = {}
+    isolation = Isolation(app, note)
 
     def read(client: SimulatedClient, recipe: Recipe, image_cache: ImageCache) -> Splits:
         def read_folder(folder: str) -> Splits:
             if folder not in read_so_far:
-                read_so_far[folder] = data.read(Path(folder), recipe, app, image_cache)
+                with isolation.reading(folder):
+                    read_so_far[folder] = data.read(Path(folder), recipe, app, image_cache)
                 check_folder(folder, read_so_far[folder])
+            isolation.has_read(client.name, folder)
             return read_so_far[folder]
 
         return client.gather(read_folder)
 
     hosted = [HostedClient(each.name, states / each.name, partial(read, each)) for each in clients]
     chosen = choose_device(device, gpu_turn)
-    options = Options(server, chosen, app, threads, identity=credentials, mirror=mirror)
+    options = Options(server, chosen, app, threads, identity=credentials, mirror=mirror, note=note)
+    options = replace(options, isolation=None if app == App() else isolation)
     asyncio.run(host(hosted, replace(options, server_name=SERVER_NAME if credentials else None)))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from fedkeel.app import App
-from fedkeel.nn._convert import is_held
+from fedkeel.nn._convert import is_held, is_paired
 from fedkeel.protocol.tasks import Score
 from fedkeel.settings.config import Config
 from fedkeel.tensors.bundles import Array, Arrays
@@ -34,16 +34,19 @@ class TrialClient:
         self._trainer = Trainer(config, app, device)
         self.device = str(device)
         self.manifest = self._trainer.slot.manifest
+        self.is_pretrained = self._trainer.slot.is_pretrained
+        self.has_teacher = self._trainer.slot.has_teacher
+        self.notes = self._trainer.notes
 
     def first_weights(self, given: dict[str, Array] | None) -> tuple[Arrays, str]:
         """Returns the weights to start from, and a note on how the `given` ones were fitted."""
-        slot = self._trainer.slot
-        weights = slot.first_weights(given)
-        return weights, slot.note
+        first = self._trainer.slot.first_weights(given)
+        return first.tensors, first.note
 
     def held_norms(self) -> list[str]:
         """Returns the names of the batch-norm layers that keep their statistics."""
-        return [name for name, layer in self._trainer.slot.model.named_modules() if is_held(layer)]
+        layers = self._trainer.slot.model.named_modules()
+        return [name for name, layer in layers if is_held(layer) and not is_paired(layer)]
 
     def receive(
         self,

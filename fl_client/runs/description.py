@@ -18,6 +18,7 @@ class Description(NamedTuple):
     settings: str
     patience_s: float  # How long work may be blocked before it counts as stuck.
     running: bool  # False from a server that is too old to say.
+    revision: int = wire.REVISION
 
     @property
     def settings_digest(self) -> str:
@@ -28,6 +29,8 @@ class Description(NamedTuple):
 
     def recipe(self) -> Recipe:
         """Parses the settings. Raises a UserError if this client cannot follow them."""
+        if self.revision < wire.REVISION:  # It leaves out keys whose defaults were others then.
+            raise UserError("the server is older than this client; upgrade Fedkeel there first")
         try:
             return Recipe.model_validate_json(self.settings)
         except ValidationError as error:
@@ -47,4 +50,6 @@ async def describe(link: Link) -> Description:
     if not re.fullmatch("[0-9a-f]{1,64}", answer.federation):
         raise UserError(f"{link.address} gave no valid federation id; check --server")
     patience_s = watchdog.patience_for(answer.deadline_s)
-    return Description(answer.federation, answer.settings, patience_s, answer.running)
+    return Description(
+        answer.federation, answer.settings, patience_s, answer.running, answer.revision
+    )

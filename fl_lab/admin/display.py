@@ -5,7 +5,7 @@ from typing import Any
 
 from fedkeel.process.command import one_line
 from fedkeel.v1 import admin_pb2 as pb
-from fl_lab.results.history import describe_coverage, describe_score
+from fl_lab.results.history import describe_coverage, describe_score, measured
 
 Record = dict[str, Any]  # A message, as `Connection` returns it.
 
@@ -65,7 +65,7 @@ def status_text(status: pb.StatusResponse) -> str:
             "Clients": clients or "none",
             "Training loss": loss,
             "Evaluated": evaluated,
-            "Best": f"round {status.best_round}" if status.best_round else "",
+            "Best": f"round {status.best_round}" if status.HasField("best_round") else "",
             "Epsilon": f"{status.epsilon:.4g}" if status.HasField("epsilon") else "",
             "Kept rounds": ", ".join(map(str, status.kept_rounds)),
             "Drifting": ", ".join(status.drifting),
@@ -86,9 +86,9 @@ def client_row(record: Record) -> dict[str, str]:
         "samples": str(client.samples),
         "applied": f"{client.applied} of {client.drawn}",
         "last took": f"{client.training_seconds:.1f} s" if client.training_seconds else "-",
-        "samples/s": f"{client.vitals.samples_per_second:.0f}",
+        "samples/s": measured(client.vitals.samples_per_second, ".0f"),
         "failures": str(client.failures),
-        "drift": f"{client.drift:.2f}" + (" DRIFTING" if client.drifting else ""),
+        "drift": measured(client.drift) + (" DRIFTING" if client.drifting else ""),
         "bounded": str(client.bounded_rounds) + (" NOW" if client.bounded else ""),
         "why": client.why,
     }
@@ -125,7 +125,7 @@ def client_text(record: Record) -> str:
             **client_row(record),
             "last seen": _moment(client.last_seen),
             "bounded now": client.bounded,
-            "distance": f"{client.distance:.2f}",
+            "distance": measured(client.distance),
             "test samples": client.test_samples,
             "memory": _megabytes(vitals.memory_bytes),
             "GPU memory": _megabytes(vitals.gpu_memory_bytes),

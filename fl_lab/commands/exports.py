@@ -57,19 +57,20 @@ def export(
     with command.reporting():
         traced = not trained_only and exports.form_of(out) != exports.SAFETENSORS
         with run_folder(folder, run, version) as place:
-            gathered = gather.gather(place, version, clients or (), all_clients, trained_only)
-        export, chosen, passed_over, untrained = gathered
+            gathered = gather.gather(place, version, clients or (), all_clients)
+        export, chosen, passed_over = gathered
         if passed_over:
             print(
                 f"warning: a newer or better version was passed over: {passed_over}",
                 file=sys.stderr,
             )
-        needs_app = traced or trained_only or not export.is_whole
-        loaded_app = load_app(own_app if needs_app else None)
+        if trained_only or not export.is_whole:
+            own_app = own_app or gather.app_of_run(folder)
+        loaded_app = load_app(own_app if traced or trained_only or not export.is_whole else None)
         if trained_only:
             from fl_lab.results.exports.trained_only import write
 
-            write(export, untrained, out, loaded_app)
+            write(export, out, loaded_app)
         elif traced and data:
             from fl_lab.results.exports import inputs
 
@@ -83,6 +84,8 @@ def export(
             coverage = " on its client's test samples"
         score = "" if accuracy is None else f" (accuracy {accuracy:.2%}{coverage})"
         print(f"Wrote round {chosen.number}{score} to {out}.")
+        if trained_only:
+            print("It lacks the frozen tensors that the app builds, so load it onto that model.")
 
 
 @app.command()
@@ -105,14 +108,14 @@ def predict(
         from fl_client.interface import load_app
         from fl_lab.results.exports import use
 
-        names, values, classes = use.predict(model, data, load_app(own_app))
+        predictions = use.predict(model, data, load_app(own_app))
         if out is None:
-            use.write_predictions(sys.stdout, names, values, classes)
+            use.write_predictions(sys.stdout, predictions)
         elif out.suffix.lower() == ".npy":
-            np.save(raw := io.BytesIO(), values)
+            np.save(raw := io.BytesIO(), predictions.values)
             replace_file(out, raw.getvalue())
         else:
-            use.write_predictions(text := io.StringIO(), names, values, classes)
+            use.write_predictions(text := io.StringIO(), predictions)
             replace_file(out, text.getvalue().encode())
 
 
@@ -136,12 +139,19 @@ def evaluate(
 
 
 @app.command()
-def adapt(model: Model, data: Data, out: Out, own_app: command.AppName = None) -> None:
-    """Recompute an export's normalisation statistics for a new site. It needs no labels."""
+def adapt(
+    model: Model,
+    data: Data,
+    out: Out,
+    own_app: command.AppName = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="The site has every class; adapt without checking.")
+    ] = False,
+) -> None:
+    """Recompute an export's normalisation statistics for a new site, unless that would harm it."""
     with command.reporting():
         command.start_logs(command.LogFormat.TEXT)
         from fl_client.interface import load_app
-        from fl_lab.results.exports import use
+        from fl_lab.results.exports import adapting
 
-        samples = use.adapt(model, data, out, load_app(own_app))
-        print(f"Wrote {out}, with the statistics of {samples} samples.")
+        print(adapting.adapt(model, data, out, load_app(own_app), force))

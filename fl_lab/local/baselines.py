@@ -112,7 +112,8 @@ def _settings(plan: Plan, rounds: int, pooled_sites: int, roster: int) -> Config
         include={"metrics", "validation"}, exclude_defaults=True
     )
     training = tree.setdefault("training", {})
-    training["lr"] = config.lr
+    if not config.lr_follows_model:
+        training["lr"] = config.lr
     if config.training.schedule == "exponential":
         training["lr_decay"] = config.training.lr_decay ** (1 / participation) or 1e-9
     for key in ("warmup", "step_rounds"):

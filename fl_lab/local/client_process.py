@@ -16,6 +16,12 @@ def main() -> None:
     parent = Parent()
     arguments = parent.read_arguments()
     command.start_logs(command.LogFormat.TEXT)
+    notes: list[str] = []
+
+    def note(text: str) -> None:
+        notes.append(text)
+        parent.tell(notes=notes)
+
     with exiting(), parent.reporting():
         # The app finds the modules here that it found in the parent.
         sys.path[:] = arguments["path"] or sys.path
@@ -29,6 +35,7 @@ def main() -> None:
             device=arguments["device"],
             gpu_turn=arguments["gpu_turn"],
             threads=arguments["threads"],
+            note=note,
         )
 
 

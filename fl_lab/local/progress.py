@@ -103,7 +103,9 @@ class RunProgress:
         """Shows what is new in the versions, which start at `first_wanted`."""
         if versions and (newest := versions[-1]).number > self._done:
             self._done = newest.number
-            detail = f"round {newest.number}/{self._rounds}  loss {newest.loss or 0:.3f}"
+            detail = f"round {newest.number}/{self._rounds}"
+            if newest.loss is not None:
+                detail += f"  loss {newest.loss:.3f}"
             if newest.number < self._rounds:
                 detail += f"  {duration(self._time_left(newest))} left"
             self._bar.update(newest.number, self._rounds, detail)

@@ -181,18 +181,22 @@ def run_and_describe(
 
 def _summary(config: Config, last: Version, out: Path) -> Iterator[str]:
     stored = history.read(out)
-    if config.model.weights and stored.round_0:
-        yield f"Round 0, the given weights: {history.describe_evaluation(stored.round_0)}."
+    if stored.round_0:
+        yield f"Round 0, the starting model: {history.describe_evaluation(stored.round_0)}."
     yield f"Finished round {last.number}: {history.describe_evaluation(last)}. The run is in {out}."
     if last.number < config.rounds:
         is_spent = config.privacy.epsilon and not config.evaluation.patience
         why = "the clients' privacy.epsilon is spent" if is_spent else "it was stopped early"
         cure = "" if is_spent else " To go on, run it again with another number of rounds."
         yield f"That is before round {config.rounds}, since {why}.{cure}"
-    best = stored.best if config.evaluation.best or config.evaluation.validation else None
+    best = stored.best
     if best and (deciding := stored.criterion.deciding(best)):
-        by = f"validation {deciding[0]}" if config.evaluation.validation else deciding[0]
-        yield f"The best by {by} is round {best.number}: {history.describe_evaluation(best)}."
+        by = f"validation {deciding[0]}" if best.validation else deciding[0]
+        if config.evaluation.best or best.validation or best.number == 0:
+            yield f"The best by {by} is round {best.number}: {history.describe_evaluation(best)}."
+        if best.number == 0:
+            yield "No round did better than the starting model; try a lower training.lr."
+    yield from history.describe_unscored([last])
 
 
 @contextmanager

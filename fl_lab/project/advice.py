@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from fedkeel.settings.config import FINE_TUNING_LR_SCALE, Config
+from fedkeel.settings.config import Config
 
 
 def advice(config: Config, is_pretrained: bool) -> Iterator[str]:
@@ -38,8 +38,3 @@ def _for_a_pretrained_model(config: Config) -> Iterator[str]:
         yield 'advice: fedwon-hbn changes what pretrained convolutions compute; use the norm "hbn"'
     if config.defaults < 2 and "first_share" not in config.norm.model_fields_set:
         yield "advice: a batch share of 0.5 harms a pretrained model; use defaults = 2"
-    if config.training.lr is None and not config.model.weights:
-        yield (
-            f"advice: the model is pretrained, and the default rate of {config.lr:g} is for "
-            f"training from scratch; set training.lr = {config.lr * FINE_TUNING_LR_SCALE:g}"
-        )

@@ -11,6 +11,7 @@ from fedkeel.app import App
 from fedkeel.errors import Refusal, UserError
 from fedkeel.methods import buffers
 from fedkeel.methods.norms.hbn import pretrained_layers
+from fedkeel.protocol import regression
 from fedkeel.protocol.tasks import NOT_A_MEAN, TEST
 from fedkeel.settings.config import Config
 from fedkeel.settings.model import Model
@@ -37,7 +38,7 @@ def check(config: Config, app: App, root: Path, device: str) -> Iterator[str]:
     config, datasets = survey(config, app, [root])
     data = datasets[root].checked()
     yield f"data: {len(data.train)} training and {len(data.test)} test samples" + (
-        f", and {len(data.validation)} for validation" if config.evaluation.validation else ""
+        f", and {len(data.validation)} for validation" if data.validation else ""
     )
     for name, split in zip(("training", "test", "validation"), data, strict=True):
         yield from _read_through(name, split, config, app)
@@ -124,13 +125,14 @@ def _trial_round(
     trained = sum(model[name].size for name in manifest.names(Role.TRAINED))
     update_mb = config.update_layout(manifest, 0).size / 1e6
     yield f"model: {trained:,} trained values on {client.device}; an update is {update_mb:.2f} MB"
+    yield from (f"note: {text}" for text in client.notes)
     if server.given_weights:
         yield f"first weights: {note}"
     if held := client.held_norms():
         yield f"note: {len(held)} batch-norm layers keep their statistics, such as {held[0]!r}"
-    if config.norm.measures and not manifest.layers:
+    if config.norm.measures and not (manifest.layers or client.has_teacher):
         yield f"warning: the model has no unfrozen batch norm, so {config.method.norm} does nothing"
-    yield from advice(config, is_pretrained=bool(pretrained_layers(model)))
+    yield from advice(config, is_pretrained=client.is_pretrained or bool(pretrained_layers(model)))
     client.receive(model, data, server.exchange)
     if data.train:
         if config.norm.measures:
@@ -138,7 +140,14 @@ def _trial_round(
         yield from _train(client, server, len(data.train), is_masked or bool(config.privacy.level))
     scored = data.test or data.validation or data.train
     first_few = scored.subset(np.arange(min(len(scored), _SCORED)))
-    yield from _evaluate(client, server, first_few, config, app)
+    yield from _evaluate(
+        client,
+        server,
+        first_few,
+        config,
+        app,
+        bool(config.evaluation.validation or data.validation),
+    )
     if app.train and not (app.evaluate or app.step or app.unpack):
         yield (
             "note: measuring and scoring give the model each batch's inputs as they are; if train "
@@ -181,15 +190,21 @@ def _train(
 
 
 def _evaluate(
-    client: TrialClient, server: TrialServer, samples: Data, config: Config, app: App
+    client: TrialClient,
+    server: TrialServer,
+    samples: Data,
+    config: Config,
+    app: App,
+    is_validated: bool,
 ) -> Iterator[str]:
     """Scores the samples, and again in other batches, to find metrics that depend on batching."""
     score = client.evaluate(samples)
     server.take_score(score, len(samples))
-    means, wanted = score.means, config.evaluation.metrics
+    means = regression.finished(score.means, config.model.label_std)
+    wanted = config.evaluation.metrics
     counted = ClassCounts.from_arrays(score.class_counts, TEST).metrics(wanted)
     yield f"evaluation, before any training: {describe_score(score.loss, means | counted)}"
-    yield from _ranking(config, score.loss, dict.fromkeys(wanted, 0.0) | means)
+    yield from _ranking(config, score.loss, dict.fromkeys(wanted, 0.0) | means, is_validated)
     if app.metrics is None and not (means or app.evaluate):
         yield "note: no default metric is certain to fit this output and loss; give the app metrics"
     if not app.metrics:
@@ -211,15 +226,20 @@ def _evaluate(
             )
 
 
-def _ranking(config: Config, loss: float | None, metrics: dict[str, float]) -> Iterator[str]:
+def _ranking(
+    config: Config, loss: float | None, metrics: dict[str, float], is_validated: bool
+) -> Iterator[str]:
     """Says what will decide the best round, and raises if the settings name no such score."""
     settings = config.evaluation
     criterion = Criterion(settings.model_copy(update={"validation": False}))
     version = Version(1, "", "", test_loss=loss, test_samples=1, metrics=metrics)
     if why := criterion.why_unranked(version):
         raise UserError(why)
+    if why := criterion.why_unranked(version, is_needed=True):
+        yield f"warning: no round will be the best, since {why}"
+        return
     if (settings.best or loss is None) and (deciding := criterion.deciding(version)):
         name, _ = deciding
-        end = "highest" if settings.higher_is_better(name) else "lowest"
-        split = "validation" if settings.validation else "test"
+        end = "highest" if settings.direction_of(name) == "max" else "lowest"
+        split = "validation" if is_validated else "test"
         yield f"note: the best round is the one with the {end} {name} on the {split} samples"

@@ -1,11 +1,13 @@
 """`fedkeel history`: describes a run's rounds, scores and participation, as text and JSON."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from fedkeel.protocol.regression import RMSE
 from fedkeel.protocol.tasks import ACCURACY, TEST, VALIDATION
+from fedkeel.settings.config import Config
 from fedkeel.tensors.class_counts import CONFUSION
 from fl_lab.results import tables
 from fl_server.interface.stored import (
@@ -19,6 +21,7 @@ from fl_server.interface.stored import (
 )
 
 SERVER, CLIENTS = "server", "clients"  # Where a local run keeps their state folders.
+SETTINGS = "federation.toml"  # A local run's, with what was taken from the data.
 
 
 def read(folder: Path) -> History:
@@ -42,10 +45,21 @@ def duration(seconds: float) -> str:
     return f"{minutes} min {whole} s" if minutes else f"{whole} s"
 
 
+def measured(value: float, form: str = ".2f") -> str:
+    """Formats a figure that is 0 until it has been measured."""
+    return format(value, form) if value else "-"
+
+
+def describe_rate(config: Config) -> str:
+    if config.lr_follows_model:
+        return f"{config.lr:g}, or {config.fine_tuning_lr:g} if pretrained"
+    return f"{config.lr:g}"
+
+
 def describe_score(loss: float | None, metrics: Mapping[str, float], split: str = TEST) -> str:
-    """Lists the metrics. The loss comes first if there is no accuracy."""
+    """Lists the metrics. The loss comes first if there is no accuracy and no RMSE."""
     shown = [f"{n} {v:.2%}" if n == ACCURACY else f"{n} {v:.4g}" for n, v in metrics.items()]
-    if loss is not None and ACCURACY not in metrics:
+    if loss is not None and ACCURACY not in metrics and RMSE not in metrics:
         shown.insert(0, f"{split} loss {loss:.4g}")
     return ", ".join(shown)
 
@@ -75,6 +89,19 @@ def describe_evaluation(version: Version, with_spread: bool = True) -> str:
             )
         parts.append(text)
     return "; ".join(parts) or "not evaluated"
+
+
+def describe_unscored(versions: Sequence[Version]) -> list[str]:
+    """Names each site that the last evaluation left out since it keeps failing, with its error."""
+    last = next((version for version in reversed(versions) if version.reviewed), None)
+    return (
+        [
+            f"The scores of round {last.number} leave out {client}, whose evaluation failed: {why}"
+            for client, why in sorted(last.unscored.items())
+        ]
+        if last
+        else []
+    )
 
 
 def records(folder: Path, stored: History) -> list[dict[str, Any]]:
@@ -112,6 +139,7 @@ def as_record(version: Version, classes: int = 0) -> dict[str, Any]:
         "attempts": version.attempts,
         "staleness": version.updates,
         "restored_from": version.restored_from,
+        "unscored": version.unscored,
         "bounded": version.bounded,
         "epsilon": version.epsilon,
     }
@@ -149,9 +177,11 @@ def as_table(stored: History) -> list[str]:
     """
     deciding = filter(None, map(stored.criterion.deciding, reversed(stored.versions)))
     name, _ = next(deciding, (ACCURACY, 0))
-    best, validating = stored.best, stored.criterion.settings.validation
-    table = [_table_row(version, name, validating, version is best) for version in stored.versions]
-    return tables.as_text(table, right_aligned=table[0].keys() - {"weights"})
+    best, versions = stored.best, stored.with_round_0
+    validating = any(map(stored.criterion.is_validated, versions))
+    table = [_table_row(version, name, validating, version is best) for version in versions]
+    lines = tables.as_text(table, right_aligned=table[0].keys() - {"weights"})
+    return [*lines, *describe_unscored(versions)]
 
 
 def _table_row(version: Version, metric: str, validating: bool, is_best: bool) -> tables.Row:
@@ -179,7 +209,7 @@ def _table_row(version: Version, metric: str, validating: bool, is_best: bool) -
         "test loss" if is_loss else metric: shown(version.test),
         "tested on": tested_on if version.test_samples else "-",
         **({} if version.epsilon is None else {"epsilon": f"{version.epsilon:.3f}"}),
-        "seconds": f"{version.seconds:.1f}",
+        "seconds": f"{version.seconds:.1f}" if version.number else "-",
         "weights": weights,
     }
 

@@ -16,14 +16,19 @@ from fedkeel.process.disk import reading_json, write_json
 from fedkeel.protocol.tasks import ACCURACY
 from fedkeel.settings.config import NEWEST_DEFAULTS, Config
 from fedkeel.settings.config_file import from_stored
+from fedkeel.settings.directions import direction_of
+from fedkeel.settings.earlier import earlier_values
 from fedkeel.settings.evaluation import Evaluation
 from fedkeel.settings.model import ENCODING_KEYS
+from fedkeel.settings.presets import is_cifar
 from fl_lab.local.plan import Plan, make_plan
 from fl_lab.results import history
+from fl_lab.sweep.grid import Values, config_of
 from fl_server.interface.local import committed_rounds, stored_settings
 from fl_server.interface.stored import Criterion, Version, read_settings
 
 FORMAT = 1
+_SWEEP_FORMAT = 2
 RESULTS, RUNS = "results", "runs"
 TEST_LOSS = "test loss"
 _SWEEP_FILE = "sweep.json"
@@ -35,6 +40,7 @@ _ADDED_SETTINGS: dict[str, Any] = {
     "round.weighting": "samples",
     "serving": {"personal": False, "steps": 0},
     **{f"model.{key}": None for key in ENCODING_KEYS},
+    **{f"model.{key}": None for key in ("task", "label_mean", "label_std")},
     "model.frozen": "sent",
     "evaluation.best": None,
     "evaluation.direction": None,
@@ -88,6 +94,8 @@ def key_of(settings: dict[str, Any], data: str) -> str:
     config = from_stored(settings, "a result")
     identity = config.model_dump(exclude={"simulation": {"processes"}})
     # The first pattern that matches wins, so their order counts. Sorting keys would lose it.
+    if (best := config.evaluation.best) and config.evaluation.direction == direction_of(best):
+        identity["evaluation"]["direction"] = None
     identity["training"]["rates"] = [*config.training.rates.items()]
     for key, neutral in _ADDED_SETTINGS.items():
         *tables, leaf = key.split(".")
@@ -115,16 +123,21 @@ class Cells:
 
     def __init__(self) -> None:
         self._digests: dict[str, str] = {}
+        self._cifar: set[str] = set()
 
     def of(self, config: Config) -> Cell:
         simulation, model = config.simulation, config.model
         reading = model.model_dump(
-            include={"classes", "label", "features", "settings", *ENCODING_KEYS}
+            include={"task", "classes", "label", "features", "settings", *ENCODING_KEYS}
         )
         layout = simulation.partition == "folders", config.evaluation.validation
         source = repr((simulation.data, simulation.app, layout, reading))
         if source not in self._digests:
-            self._digests[source] = digest_of(make_plan(config))
+            self._digests[source] = digest_of(plan := make_plan(config))
+            if is_cifar(plan.config.model.classes or ()):
+                self._cifar.add(source)
+        if source in self._cifar and not config.sets("training.flip"):
+            config = config.with_values({"training.flip": True})  # As its run will find.
         data = self._digests[source]
         return Cell(key_of(settings_of(config), data), config, data)
 
@@ -184,7 +197,7 @@ def result_of(config: Config, data: str, folder: Path) -> Result:
     is_loss = name in ("loss", "test_loss")
     measure = TEST_LOSS if is_loss else name
     curve = _curve(scored, rules.model_copy(update={"best": name, "validation": False}))
-    validation = _curve(scored, rules.model_copy(update={"best": name})) if rules.validation else []
+    validation = _curve(scored, rules.model_copy(update={"best": name, "validation": True}))
     if not curve:  # There are validation samples alone.
         measure, curve = f"validation {'loss' if is_loss else name}", validation
     return Result(
@@ -196,7 +209,7 @@ def result_of(config: Config, data: str, folder: Path) -> Result:
         curve,
         rounds[-1].weights,
         round(sum(v.seconds for v in rounds), 1),
-        rules.higher_is_better(name),
+        rules.direction_of(name) == "max",
         validation,
     )
 
@@ -211,18 +224,33 @@ def store(out: Path, key: str, result: Result) -> None:
     write_json(out / RESULTS / f"{key}.json", FORMAT, result._asdict())
 
 
-def kept_defaults(out: Path) -> dict[str, int]:
-    """Returns the `defaults` setting that the sweep in `out` began with, or {} if it is the newest.
+class Kept(NamedTuple):
+    """The defaults that a sweep began with, which hold for all of its cells."""
+
+    defaults: int = NEWEST_DEFAULTS
+    earlier: bool = False  # It began with the values of `earlier_values`.
+
+    def config_of(self, values: Values) -> Config:
+        kept = {} if self.defaults == NEWEST_DEFAULTS else {"defaults": self.defaults}
+        config = config_of(kept | values)
+        return config.with_values(earlier_values(config)) if self.earlier else config
+
+    def __str__(self) -> str:
+        return f"defaults = {self.defaults}" + " of an earlier release" * self.earlier
+
+
+def kept_defaults(out: Path) -> Kept:
+    """Returns the defaults that the sweep in `out` began with.
 
     Call it before any cell runs, with the folder locked: it stores the answer for later.
     """
     path = out / _SWEEP_FILE
     if not path.exists():
-        generation = 1 if _begun_by_first_release(out) else NEWEST_DEFAULTS
-        write_json(path, FORMAT, {"defaults": generation})
-    with reading_json(path, FORMAT, "is damaged; restore it, or choose another --out") as content:
-        generation = content["defaults"]
-    return {} if generation == NEWEST_DEFAULTS else {"defaults": generation}
+        kept = Kept(1, earlier=True) if _begun_by_first_release(out) else Kept()
+        write_json(path, _SWEEP_FORMAT, kept._asdict())
+    complaint = "is damaged; restore it, or choose another --out"
+    with reading_json(path, _SWEEP_FORMAT, complaint, older=[1]) as content:
+        return Kept(content["defaults"], content["format"] == 1 or content["earlier"])
 
 
 def _begun_by_first_release(out: Path) -> bool:

@@ -125,7 +125,8 @@ class Aggregation:
         trained = self._trained(model)
         rule_state = self._config.rule.init(trained)
         objective_state = self._config.objective.init(trained)
-        return self._version(model, fixed, None, rule_state, objective_state)
+        product = self._version(model, fixed, None, rule_state, objective_state)
+        return product._replace(frozen=[name for name in self._manifest.built if name in fixed])
 
     def _limited_results(self, job: Commit, model: Arrays) -> _Results:
         """Limits what each client can do to the model."""
@@ -136,7 +137,7 @@ class Aggregation:
         pooled = limit.pool(job.moments, self._read)
         with_constants: Arrays = model
         if any(buffers.is_buffer(key) for update in updates.each for key in update.arrays):
-            with_constants = ChainMap(model, self._read(job.base.constants))  # type: ignore[arg-type]
+            with_constants = ChainMap(model, self._read_state(job.base.constants))  # type: ignore[arg-type]
         in_range = limit.in_range(job.updates, updates, with_constants)
         moments = moments_by_layer(manifest, job.moments, self._read)
         seen = Product(

@@ -64,7 +64,7 @@ class Screen:
         }
         if not sizes:
             return
-        typical = max(_largest(old, name), 1.0)
+        typical = max(_largest(old, name) if name in old else 0, 1.0)
         if len(sizes) > 1 or is_first:
             typical = max(typical, statistics.median_low(sizes.values()))
         for client, size in sizes.items():

@@ -131,8 +131,13 @@ class Service(FederationServiceServicer):
         most = len(settled.entries) if settled else validation.MAX_TENSORS
         validation.check_count("tensors", max(len(message.entries), len(message.layers)), most)
         validation.check_count("aliases", len(message.aliases), validation.MAX_TENSORS)
+        validation.check_count("frozen tensors", len(message.built), most)
         manifest = wire.read_manifest(message)
-        if not settled and manifest != state.manifest:
+        is_known = state.manifest and (manifest, manifest.built) == (
+            state.manifest,
+            state.manifest.built,
+        )
+        if not (settled or is_known):
             validation.check_manifest(manifest, self._config)
         return manifest
 

@@ -53,10 +53,14 @@ def _expected(
         layout = score_validation.expected_class_counts(offered, score, config.evaluation)
         return _Expected(layout, score_validation.check_class_counts)
     if task.kind is Kind.INITIAL:
-        first = manifest.first(from_file=bool(task.bundles))
+        left_out = set(task.tensors) - offered.specs.keys()
+        first = {n: e for n, e in manifest.first(bool(task.bundles)).items() if n not in left_out}
         return _Expected(
             layout_of(first), lambda arrays: validation.check_first_weights(arrays, first)
         )
+    if task.kind is Kind.SUPPLY:
+        wanted = {name: manifest.entries[name] for name in task.tensors}
+        return _Expected(layout_of(wanted), lambda arrays: validation.check_built(arrays, manifest))
     if task.kind is Kind.STATISTICS:
 
         def check(arrays: Arrays) -> None:

@@ -15,7 +15,15 @@ from fedkeel.settings import privacy_checks
 from fedkeel.settings.config import Config
 from fedkeel.tensors.blobs import DamagedBlob
 from fedkeel.tensors.bundles import FLOATS, Array, Arrays, Layout, slices, sum_of_squares
-from fedkeel.tensors.manifest import DELTA, MAX_MODEL_BYTES, Entry, Manifest, Role, layout_of
+from fedkeel.tensors.manifest import (
+    DELTA,
+    MAX_MODEL_BYTES,
+    Entry,
+    Manifest,
+    Role,
+    layout_of,
+    tensor_digest,
+)
 from fedkeel.tensors.moments import Statistics
 from fedkeel.tensors.packing import unpacked
 
@@ -52,6 +60,11 @@ def check_manifest(manifest: Manifest, config: Config) -> None:
     """Validates the first client's manifest. All later ones must equal it."""
     if len(manifest.local) > 64:
         raise invalid("the digest of the frozen weights is too long")
+    constants = set(manifest.names(Role.CONSTANT))
+    if any(name not in constants or len(d) > 64 for name, d in manifest.built.items()):
+        raise invalid("a tensor that is built is not a constant, or its digest is too long")
+    if manifest.built and config.model.frozen != "auto":
+        raise invalid(f"under model.frozen = {config.model.frozen!r} no tensor is left as built")
     if not manifest.names(Role.TRAINED):
         raise invalid("the model has no trained tensor")
     if layout_of(manifest.entries).size > MAX_MODEL_BYTES or len(manifest.entries) > MAX_TENSORS:
@@ -103,6 +116,9 @@ def check_revision(revision: int, manifest: Manifest, config: Config) -> None:
     """Refuses a client that is too old for this run."""
     if revision < 2 and (config.privacy.masking or config.privacy.level):
         why = "this client is too old for the run's [privacy] settings; upgrade Fedkeel"
+        raise Refusal(Reason.PROTOCOL, why)
+    if revision < 3 and config.training.class_weights:
+        why = "this client would undo training.class_weights in small batches; upgrade Fedkeel"
         raise Refusal(Reason.PROTOCOL, why)
     measures = config.norm.measures or config.average
     too_large = wire.statistics_bytes(manifest.layers.values()) > wire.MAX_MESSAGE_BYTES
@@ -173,6 +189,13 @@ def check_first_weights(arrays: Arrays, entries: dict[str, Entry]) -> None:
         if entry.role is not Role.CONSTANT:
             for values in slices(arrays, name):
                 _check_values(name, values, entry)
+
+
+def check_built(arrays: Arrays, manifest: Manifest) -> None:
+    """Validates frozen tensors that a client supplies."""
+    for name in arrays:
+        if tensor_digest(arrays[name]) != manifest.built.get(name):
+            raise invalid(f"{name!r} is not the frozen tensor that the run began with")
 
 
 def check_update(arrays: Arrays, entries: dict[str, Entry], config: Config) -> float:

@@ -1,5 +1,6 @@
 """What the core asks of its driver: store first, then wake clients, start jobs and report."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -103,6 +104,7 @@ class Product(NamedTuple):
     loss: float | None = None  # The mean training loss in a masked sum.
     spoiled: str = ""  # Why a masked sum could not be used. Nothing else was made then.
     culprit: str = ""  # The client that spoiled it, if one is known.
+    frozen: Sequence[str] = ()  # Those of `Manifest.built` that came with the first weights.
 
 
 # Notes: things that have happened, for the log and the metrics.

@@ -1,5 +1,6 @@
 """Evaluations: give a version its serving statistics if it lacks them, and then have it scored."""
 
+from itertools import islice
 from typing import NamedTuple
 
 from fedkeel.protocol.tasks import TEST, VALIDATION, Kind
@@ -22,6 +23,7 @@ from fl_server.core.scoring.pooling import MASKED, pooled
 from fl_server.core.state import RunState
 
 BACKLOG = 4  # Versions that may wait for evaluation, each holding its blobs on disk.
+MOST_UNSCORED = 100  # Clients that a version's record names for a failing evaluation.
 
 
 class Stage(NamedTuple):
@@ -56,12 +58,14 @@ class Evaluations:
     def consider(self, version: Version) -> None:
         """Queues an unscored version if it is the last, or if `evaluation.every` asks for it.
 
-        First weights that the user gave are scored too, to show whether training helps.
+        First weights that are not random are scored too, since training may only make them worse.
         """
         every = self._config.evaluation.every
         is_last = version.number >= self._state.last_round
         is_regular = every > 0 and version.number > 0 and version.number % every == 0
-        is_given = version.number == 0 and bool(self._config.model.weights)
+        is_given = version.number == 0 and (
+            self._config.model.weights or self._state.run.pretrained
+        )
         has_room = self._policy.waits_for_evaluations or len(self.due()) < BACKLOG
         if not version.scored and (is_last or is_given or (is_regular and has_room)):
             version.due = True
@@ -202,17 +206,20 @@ class Evaluations:
             """`held` is the samples of the clients that gave no score in the clear."""
             by_client = {client: own[split] for client, own in splits.items() if split in own}
             summed = by_client[MASKED].samples if MASKED in by_client else 0
-            return pooled(by_client, max(held - summed, 0), tallied.scores.get(split))
+            label_std = self._config.model.label_std
+            return pooled(by_client, max(held - summed, 0), tallied.scores.get(split), label_std)
 
         version.test = of_split(TEST, sum(client.test_samples for client in holders))
         validation = of_split(VALIDATION, sum(client.validation_samples for client in holders))
         version.validation = validation if validation.samples else None
+        failing = (c for c in state.clients.values() if c.evaluation_error and not c.blocked)
+        version.unscored = {c.name: c.evaluation_error for c in islice(failing, MOST_UNSCORED)}
         for task in scores:
             state.move(task, Status.APPLIED)
         state.save(version)
         counted = state.ranking.add(version)
         criterion, seconds = state.ranking.criterion, self.evaluators.elapsed
-        too_small = not counted and version.number > 0 and criterion.merit(version) is not None
+        too_small = not counted and criterion.merit(version) is not None
         unranked = criterion.why_unranked(version)
         state.effects.notes.append(Evaluated(version, seconds, too_small, unranked))
         if counted:

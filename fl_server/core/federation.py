@@ -19,6 +19,7 @@ from fedkeel.settings.config import MAX_CLIENTS, Config
 from fedkeel.tensors.manifest import Manifest
 from fl_server.core.clients.cohort import Cohort
 from fl_server.core.clients.fleet import Fleet
+from fl_server.core.clients.frozen import FrozenTensors
 from fl_server.core.clients.subscribers import Subscribers
 from fl_server.core.control import Control
 from fl_server.core.dead_ends import DeadEnds
@@ -31,6 +32,7 @@ from fl_server.core.effects import (
     Job,
     Product,
     Serve,
+    Start,
     Tally,
 )
 from fl_server.core.effects import inputs as inputs
@@ -39,7 +41,7 @@ from fl_server.core.masking.evaluations import MaskedEvaluations
 from fl_server.core.masking.rounds import MaskedRounds
 from fl_server.core.masking.sums import MaskedSums
 from fl_server.core.policies import policy_for
-from fl_server.core.records import WORKABLE, Client, Excuse, Lane, Snapshot, Status, Task
+from fl_server.core.records import WORKABLE, Client, Excuse, Lane, Snapshot, Standing, Status, Task
 from fl_server.core.retries import Retries
 from fl_server.core.state import RunState
 from fl_server.core.training.drift import DriftTracker
@@ -62,14 +64,14 @@ class Claim(NamedTuple):
     """What a submitted result says of itself, before it is checked."""
 
     task: int
-    kind: Kind  # TRAINING also stands for the initial task: both end in an upload.
+    kind: Kind  # TRAINING also stands for initial and supply tasks: all end in an upload.
     fingerprint: str  # Of its content, to tell a repeat from a conflict.
     version: int | None = None  # Given for uploads.
 
     def fits(self, task: Task) -> bool:
         """Returns whether the task is of the kind and version that are claimed."""
-        is_first_weights = self.kind is Kind.TRAINING and task.kind is Kind.INITIAL
-        same_kind = task.kind is self.kind or is_first_weights
+        is_weights = self.kind is Kind.TRAINING and task.kind in (Kind.INITIAL, Kind.SUPPLY)
+        same_kind = task.kind is self.kind or is_weights
         return same_kind and self.version in (None, task.version)
 
 
@@ -123,6 +125,7 @@ class Federation:
             config, state, fleet, policy, self.rounds, self.evaluations, self.extensions
         )
         self._subscribers = Subscribers(state)
+        self._frozen = FrozenTensors(config, state, fleet)
         self._dead_ends = DeadEnds(config, state, fleet, policy, self.rounds, self.evaluations)
         self._aged_version, self._aged_since = state.run.version, now
         # Whether the run stands still only because devices are outside their owners' terms.
@@ -146,6 +149,7 @@ class Federation:
         for name in self.fleet.lapsed():
             if self._release(name):
                 self.fleet.blame(state.clients[name])
+        self._frozen.advance()
         # Round 0 is due before the roster has joined, and must be scored by the same clients.
         awaits_roster = not (state.run.started or self.rounds.finished) and self.rounds.missing()
         if not awaits_roster:
@@ -251,13 +255,7 @@ class Federation:
         `stored_tasks` are the training tasks whose resulting state the client has on its disk.
         """
         state = self.state
-        if state.manifest and (difference := state.manifest.difference(manifest)):
-            others = self.fleet.online.keys() - {caller.client}
-            if state.run.version >= 0 or self.rounds.job or others:
-                raise Refusal(Reason.MODEL_MISMATCH, difference)
-            # Those who brought the other model are gone, and left no weights.
-            state.forget_clients()
-            state.manifest = None
+        self._check_model(caller, manifest)
         client = state.clients.get(caller.client)
         if client is None:
             if len(state.clients) >= MAX_CLIENTS:
@@ -274,6 +272,7 @@ class Federation:
             self._rejoin_as_new_process(client, caller.incarnation, stored_tasks)
         if state.manifest is None:
             state.manifest = state.effects.manifest = manifest
+        client.differs = self._frozen.differing(manifest.built)
         client.samples, client.test_samples = samples, test_samples
         client.validation_samples, client.fewest_in_sum = validation_samples, fewest_in_sum
         client.app_parts = [part for part in APP_PARTS if part in app_parts]
@@ -283,6 +282,28 @@ class Federation:
                 task.samples = client.holds(task.kind)  # It will work on what it has now.
                 state.save(task)
         self.fleet.idle(client.name)
+
+    def _check_model(self, caller: Caller, manifest: Manifest) -> None:
+        """Refuses a client whose model is not the run's, or whose frozen tensors are yet to come."""
+        state, frozen = self.state, self._frozen
+        difference = state.manifest and state.manifest.difference(manifest)
+        lacking = frozen.lacking(frozen.differing(manifest.built))
+        if not (difference or lacking):
+            return
+        others = self.fleet.online.keys() - {caller.client}
+        if state.run.version < 0 and not (self.rounds.job or others):
+            # Those who brought the other model are gone, and left no weights.
+            state.forget_clients()
+            state.manifest = None
+        elif difference:
+            raise Refusal(Reason.MODEL_MISMATCH, difference)
+        else:
+            why = (
+                f"it builds another {lacking[0]!r:.80}, and waits for a device to supply the run's"
+            )
+            self.excuse(caller, Excuse(Standing.UNAVAILABLE, why))
+            frozen.ask_for(lacking)
+            raise Refusal(Reason.BUSY, why)
 
     def _rejoin_after_restore(
         self, client: Client, incarnation: int, stored_tasks: Collection[int]
@@ -369,14 +390,18 @@ class Federation:
 
     def _poll_answer(self, client: Client) -> PollAnswer:
         undecided, assignment = 0, None
+        frozen = self._frozen.bundles_for(client)
         for task in self.state.tasks_of[client.name].values():
             if task.status is Status.RECEIVED and task.kind is Kind.TRAINING:
                 undecided = task.id
-            elif task.status in WORKABLE and assignment is None:
+            elif task.status in WORKABLE and assignment is None and frozen is not None:
                 masking = self._sums[task.lane].masking_for(task) if task.sum else None
-                bundles = tuple(task.bundles)
-                assignment = Assignment(task.id, task.kind, task.version, bundles, masking)
-        served = self._subscribers.served_to(client)
+                bundles = (*frozen, *task.bundles) if task.bundles else ()
+                tensors = tuple(task.tensors)
+                assignment = Assignment(task.id, task.kind, task.version, bundles, masking, tensors)
+        served = None
+        if frozen is not None and (served := self._subscribers.served_to(client)):
+            served = served._replace(bundles=(*frozen, *served.bundles))
         return PollAnswer(client.applied_task, undecided, assignment, self.over, served)
 
     def check_fetch(self, caller: Caller, digest: str) -> None:
@@ -385,6 +410,8 @@ class Federation:
         self.fleet.heard(client.name)
         own = self.state.tasks_of[client.name].values()
         if any(task.status in WORKABLE and digest in task.bundles for task in own):
+            return
+        if not client.blocked and digest in (self._frozen.bundles_for(client) or ()):
             return
         if not (client.name in self.fleet.online and self._subscribers.download(client, digest)):
             raise Refusal(Reason.UNKNOWN_DIGEST, "none of your tasks names that digest; poll")
@@ -454,7 +481,7 @@ class Federation:
             return
         status_before = task.status
         task.fingerprint, task.digest = claim.fingerprint, digest
-        if task.sum or self.config.privacy.level:
+        if task.sum or (self.config.privacy.level and task.kind is not Kind.INITIAL):
             loss, reported = None, {}
         task.norm, task.totals, task.reply = norm, dict(reported), reply
         if score:
@@ -467,7 +494,12 @@ class Federation:
         if task.kind in MASKING_STEPS:
             return
         client = self.state.clients[task.client]
-        if task.kind is Kind.STATISTICS and task.lane is Lane.ROUND:
+        if task.kind is Kind.EVALUATION and client.evaluation_error:
+            client.evaluation_error = ""
+            self.state.save(client)
+        if task.kind is Kind.SUPPLY:
+            self._frozen.supplied(task)
+        elif task.kind is Kind.STATISTICS and task.lane is Lane.ROUND:
             self.rounds.measured(task, status_before)
         elif client.failures and (task.kind is Kind.TRAINING or not client.samples):
             # A client that trains must get as far as an update to end a run of failures.
@@ -498,6 +530,8 @@ class Federation:
         state.move(task, status)
         state.note_failure(f"{task.kind} on {task.client}: {why}")
         state.effects.collect = True
+        if task.kind is Kind.EVALUATION:
+            state.clients[task.client].evaluation_error = why
         self.fleet.blame(state.clients[task.client])
         self._dead_ends.failed(task)
 
@@ -506,6 +540,7 @@ class Federation:
         state = self.state
         if state.run.version < 0 or digest in state.current.essential:
             return False
+        self._frozen.lose(digest)
         for task in list(state.live.values()):
             if digest in task.bundles and task.status is not Status.RECEIVED:
                 self.fleet.withdraw(task)
@@ -536,6 +571,8 @@ class Federation:
         if isinstance(job, Serve | Tally):
             self.evaluations.done(job, product)
             return
+        if isinstance(job, Start):
+            self._frozen.first_weights_hold(product.frozen)
         self.rounds.done(job, product)
         if not isinstance(job, Barrier):
             self.evaluations.consider(self.state.current)

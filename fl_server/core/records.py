@@ -45,6 +45,7 @@ class Lane(StrEnum):
 
     ROUND = "round"
     EVALUATION = "review"  # Every format of the ledger stores this value.
+    SUPPLY = "supply"  # Frozen tensors, for a client that waits to join.
 
 
 class Standing(StrEnum):
@@ -150,6 +151,7 @@ class Task:
     validation: Score | None = None
     sum: int = 0  # The number of the masked sum that it is part of.
     reply: str = ""  # In hex, its answer to a step of that sum; or the form of its masked score.
+    tensors: list[str] = field(default_factory=list)  # As in `Assignment`.
 
     @property
     def score(self) -> Score:
@@ -178,6 +180,7 @@ class Client:
     app_parts: list[str] = field(default_factory=list)
     blocked: bool = False
     restored: bool = False  # From a backup, and it has not joined since.
+    # These two are 0 until a cohort has given something to compare with.
     distance: float = 0.0  # The distance of its moments from its cohort's.
     drift: float = 0.0  # The distance of its moments from its own past.
     past: list[float] = field(default_factory=list)  # A moving average of its signatures.
@@ -188,6 +191,8 @@ class Client:
     fewest_in_sum: int = 0  # Its --require-masking.
     spend: Spend = field(default_factory=list)  # What it has released, as the server has counted.
     reported_spend: Spend = field(default_factory=list)  # The same, as it has counted itself.
+    differs: list[str] = field(default_factory=list)  # The frozen tensors that it built otherwise.
+    evaluation_error: str = ""  # Why its last evaluation failed, if it did.
 
     @property
     def spent(self) -> Spend:
@@ -247,6 +252,7 @@ class Version:
     validation: Scores | None = None
     epsilon: float | None = None  # The greatest spend of any client so far.
     scores_opened: bool = False  # Shares of a masked sum of its scores have been asked for.
+    unscored: dict[str, str] = field(default_factory=dict)  # By client whose evaluation fails: why.
 
     @property
     def scored(self) -> bool:
@@ -362,6 +368,8 @@ class Run:
     summed_version: int = -1  # The newest whose moments or updates a masked sum has asked for.
     epsilon: float | None = None  # The greatest spend of any client.
     forgotten_spends: dict[str, Spend] = field(default_factory=dict)  # By name.
+    supplied: dict[str, list[str]] = field(default_factory=dict)  # Frozen tensors, by their blob.
+    pretrained: bool = False  # The app's first weights are not all random.
 
     def last_round(self, planned: int) -> int:
         """Returns the round after which the run ends, given the setting `rounds`."""

@@ -211,7 +211,7 @@ class RunState:
 
     def pinned(self) -> set[str]:
         """Returns the digest of every blob that is still needed."""
-        digests = {self.run.barrier, self.run.stock}
+        digests = {self.run.barrier, self.run.stock, *self.run.supplied}
         for version in self.versions.values():
             digests |= version.blobs
         for task in self.live.values():

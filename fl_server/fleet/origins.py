@@ -3,12 +3,14 @@
 import re
 from pathlib import Path
 
+import numpy as np
+
 from fedkeel.errors import UserError
 from fedkeel.exports import stock_export
 from fedkeel.process.disk import drafting
 from fedkeel.settings.config import Config
 from fedkeel.tensors.bundles import Layout
-from fedkeel.tensors.manifest import join
+from fedkeel.tensors.manifest import BUILT, join
 from fl_server.fleet.runs import FIRST_WEIGHTS, RunRecord, Runs, State
 from fl_server.storage.results import read_model
 
@@ -27,6 +29,11 @@ def check_fits(source: RunRecord, config: Config) -> None:
     for key in ("name", "features", "categories", "missing"):
         if getattr(old.model, key) != getattr(new, key):
             raise UserError(f"run {source.name!r} has another model.{key}; restore that setting")
+    if old.model.is_regression and (old.model.label_mean, old.model.label_std) != (
+        new.label_mean,
+        new.label_std,
+    ):
+        raise UserError(f"run {source.name!r} scales its label otherwise; restore those settings")
     if "local" in (old.model.frozen, new.frozen):
         raise UserError('with model.frozen = "local" the server lacks some weights; remove --from')
     if old.norm.personal:
@@ -49,12 +56,16 @@ def write_weights(source: RunRecord, version: str, config: Config, folder: Path)
         number=model.version.number,
         weights=model.version.weights,
     ).tensors
+    for name in model.manifest.built.keys() - tensors.keys():
+        tensors[BUILT.key(name)] = np.frombuffer(model.manifest.built[name].encode(), np.uint8)
     if model.config.model.classes != config.model.classes:
         if not model.manifest.head:
             raise UserError(f"run {source.name!r} has other model.classes; restore that setting")
         # A client builds a missing head anew. With as many classes it would keep the wrong one.
         head = join(model.manifest.head, "weight"), join(model.manifest.head, "bias")
-        tensors = {name: array for name, array in tensors.items() if name not in head}
+        tensors = {
+            name: array for name, array in tensors.items() if name.rpartition("/")[2] not in head
+        }
     with drafting(folder / FIRST_WEIGHTS) as file:
         for piece in Layout.of(tensors).pieces(tensors):
             file.write(piece)

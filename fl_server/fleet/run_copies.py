@@ -38,7 +38,7 @@ def pack(record: RunRecord, version: str, out: IO[bytes]) -> None:
                     model = read_model(copy, version, label)
                     if model.passed_over and tries_left and _has_moved_on(record.folder, newest):
                         continue
-                    for digest in model.version.served:
+                    for digest in model.bundles:
                         blob = (copy / BLOBS / digest).open("rb")
                         files[f"{BLOBS}/{digest}"] = stack.enter_context(blob)
             except (UserError, FileNotFoundError):

@@ -18,15 +18,18 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from fedkeel.errors import UserError, nearest
+from fedkeel.methods.norms.hbn import Hbn
 from fedkeel.process.disk import make_folder, reading_json, sync_folder, write_json
 from fedkeel.settings.config import Config
 from fedkeel.settings.config_file import from_stored, validate
+from fedkeel.settings.earlier import earlier_values, with_earlier_direction
 from fl_server.core.federation import Federation
 from fl_server.storage.ledger import BLOBS, LEDGER, Ledger
 from fl_server.storage.recovery import stored_core
-from fl_server.storage.resume import stored_settings
+from fl_server.storage.resume import resolved_settings
 
-FORMAT = 1
+FORMAT = 2
+_UNRESOLVED_FORMAT = 1  # It holds only the settings that were set.
 RUNS = "runs"
 RECORD = "run-record.json"
 FIRST_WEIGHTS = "first-weights.safetensors"
@@ -47,7 +50,7 @@ class RunRecord:
 
     folder: Path  # The only field that is not stored.
     name: str
-    settings: dict[str, Any]  # Only the keys that were set, and no paths.
+    settings: dict[str, Any]  # Resolved, so that no later default changes them.
     state: State = State.QUEUED
     cause: str = ""  # Of a failure.
     has_weights: bool = False  # It starts from FIRST_WEIGHTS, which `origin` may yet have to make.
@@ -68,11 +71,16 @@ class RunRecord:
         return self.state not in (State.QUEUED, State.RUNNING)
 
     def config(self) -> Config:
-        config = validate(self.settings, f"the settings of run {self.name!r}")
-        if not self.has_weights:
-            return config
-        model = config.model.model_copy(update={"weights": str(self.folder / FIRST_WEIGHTS)})
-        return config.model_copy(update={"model": model})
+        source = f"the settings of run {self.name!r}"
+        return self._with_weights(_shortened(validate(self.settings, source), source))
+
+    def resolved(self, config: Config) -> "RunRecord":
+        """Returns this record with the settings of `config`, and the defaults that it has now."""
+        return replace(self, settings=resolved_settings(self._with_weights(config)))
+
+    def _with_weights(self, config: Config) -> Config:
+        path = str(self.folder / FIRST_WEIGHTS)
+        return config.with_values({"model.weights": path}) if self.has_weights else config
 
 
 _READER = TypeAdapter(RunRecord)
@@ -85,10 +93,20 @@ def write_record(record: RunRecord) -> None:
 
 def read_record(folder: Path) -> RunRecord:
     try:
-        with reading_json(folder / RECORD, FORMAT) as stored:
-            return _READER.validate_python(stored | {"folder": folder})
+        with reading_json(folder / RECORD, FORMAT, older=[_UNRESOLVED_FORMAT]) as stored:
+            record = _READER.validate_python(stored | {"folder": folder})
+            return _migrated(record) if stored["format"] == _UNRESOLVED_FORMAT else record
     except FileNotFoundError:
         raise UserError(f"{folder / RECORD} is missing; restore it from a backup") from None
+
+
+def _migrated(record: RunRecord) -> RunRecord:
+    """Fills in the defaults that a record of format 1 was submitted under."""
+    try:
+        config = validate(with_earlier_direction(record.settings), "")
+    except UserError:  # A method may be missing here. `config` says so, where that matters.
+        return record
+    return record.resolved(config.with_values(earlier_values(record._with_weights(config))))
 
 
 def update(record: RunRecord, **changes: Any) -> RunRecord:
@@ -104,20 +122,26 @@ def ending(core: Federation, stop_ordered: bool) -> State:
     return State.STOPPED if is_early and by_operator else State.FINISHED
 
 
-def _set_keys(stored: dict[str, Any], source: str) -> dict[str, Any]:
-    """Returns a ledger's settings without their defaults, if that leaves their meaning alone.
+def _shortened(full: Config, source: str) -> Config:
+    """Returns the settings with their defaults unset, if that leaves their meaning alone.
 
     Clients are sent every key that is set, and an older one refuses a key that it does not know.
     """
-    stored = stored | {"model": stored["model"] | {"weights": None}}
-    full = from_stored(stored, source)
-    short = full.model_dump(mode="json", exclude_defaults=True)
-    short["defaults"] = full.defaults
-    short["evaluation"] = short.get("evaluation", {}) | {"average": full.average}
-    short["method"] = {key: value for key, value in short.get("method", {}).items() if value}
-    if stored_settings(validate(short, source)) == stored_settings(full):
-        return short
-    return full.model_dump(mode="json")
+    tree = full.model_dump(mode="json", exclude_defaults=True)
+    tree["evaluation"] = tree.get("evaluation", {}) | {"average": full.average}
+    tree["method"] = {key: value for key, value in tree.get("method", {}).items() if value}
+    short = validate(tree, source)
+    return short if resolved_settings(short) == resolved_settings(full) else full
+
+
+def _settings_of(ledger: Ledger, source: str) -> dict[str, Any]:
+    """Returns a ledger's settings as a record holds them."""
+    config = from_stored(ledger.settings(), source)
+    settings = resolved_settings(config)
+    norm = settings["method"][config.method.norm]
+    if norm.get("first_share") == Hbn().first_share:  # A ledger has it even if it was unset.
+        del norm["first_share"]
+    return settings
 
 
 def _numbered(folder: Path) -> int:
@@ -143,11 +167,14 @@ class Runs:
         with Ledger.reading(self._state) as ledger:
             if ledger is None:
                 return None
-            core, settings = stored_core(ledger, self._state), ledger.settings()
+            core, settings = (
+                stored_core(ledger, self._state),
+                _settings_of(ledger, str(self._state)),
+            )
         return RunRecord(
             self._state,
             FIRST,
-            _set_keys(settings, str(self._state)),
+            settings,
             ending(core, stop_ordered=False) if core.over else State.RUNNING,
             has_weights=bool(core.config.model.weights),
             has_started=True,

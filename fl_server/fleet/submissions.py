@@ -7,7 +7,6 @@ code, and its weights are read as safetensors or not at all.
 import json
 import unicodedata
 from pathlib import Path
-from typing import Any
 
 from fedkeel.errors import UserError
 from fedkeel.process.disk import sync
@@ -27,13 +26,17 @@ _MAX_WEIGHTS_BYTES = MAX_MODEL_BYTES + (100 << 20)  # With the largest header of
 def check_model_is_described(config: Config) -> None:
     """Requires the settings that a local run takes from its data, since a server has none."""
     model = config.model
-    if model.built_in and model.classes is None:
+    if model.built_in and model.classes is None and not model.is_regression:
         raise UserError('the class list is missing; add classes = ["cat", "dog"] under [model]')
     if model.label and model.features is None:
         raise UserError('the columns are not listed; add features = ["age", "dose"] under [model]')
     if model.label and model.built_in and not (model.mean or model.std):
         raise UserError(
             "the features have no scale; add the mean and std that `fedkeel check` gives"
+        )
+    if model.built_in and model.is_regression and None in (model.label_mean, model.label_std):
+        raise UserError(
+            "the label has no scale; add the label_mean and label_std that `fedkeel check` gives"
         )
 
 
@@ -46,8 +49,7 @@ def check_run_name(name: str) -> None:
         raise UserError(f"{name!r} would read as a version in --from; choose another name")
 
 
-def _checked_settings(text: str) -> dict[str, Any]:
-    """Returns the keys that were set, with the generation of defaults that they are meant for."""
+def _checked_settings(text: str) -> Config:
     try:
         tree = json.loads(text)
         text = json.dumps(tree, ensure_ascii=False)
@@ -64,7 +66,7 @@ def _checked_settings(text: str) -> dict[str, Any]:
         )
     config = validate(tree, "the submitted settings")
     check_model_is_described(config)
-    return config.model_dump(mode="json", exclude_unset=True) | {"defaults": config.defaults}
+    return config
 
 
 class Submission:
@@ -89,12 +91,12 @@ class Submission:
         self._record = RunRecord(
             draft,
             name,
-            _checked_settings(run.settings),
+            {},
             has_weights=bool(run.origin or run.weights_bytes),
             origin=f"{self._runs.find(source).name}:{version}" if run.origin else "",
             submitted_by=actor.name,
             submitted=clocks.now().timestamp(),
-        )
+        ).resolved(_checked_settings(run.settings))
         if run.weights_bytes and self._record.config().model.frozen == "local":
             raise UserError('with model.frozen = "local" no weights can be given; remove one')
         self._check_name_is_free()

@@ -71,8 +71,7 @@ class EventReporter:
     def _show_version(self, version: Version) -> None:
         """Sets the gauges of a version's round, loss and score."""
         self._metrics.round.set(version.number)
-        if version.loss is not None:
-            self._metrics.loss.set(version.loss)
+        self._metrics.loss.set(float("nan") if version.loss is None else version.loss)
         self._show_score(version)
 
     def _show_score(self, version: Version) -> None:
@@ -116,7 +115,7 @@ class EventReporter:
                     of=rounds,
                     applied=len(version.updates),
                     samples=version.samples,
-                    loss=round(version.loss or 0, 4),
+                    loss=None if version.loss is None else round(version.loss, 4),
                     seconds=round(version.seconds, 2),
                     weights=version.weights[:12],
                 )
@@ -153,6 +152,8 @@ class EventReporter:
 
 def _log_evaluation(note: notes.Evaluated) -> None:
     version = note.version
+    for client, why in version.unscored.items():
+        log.warning("left out of the scores", round=version.number, client=client, why=why)
     if not version.scored:
         log.info("not evaluated", round=version.number, why="no client gave a score")
         return

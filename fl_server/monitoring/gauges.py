@@ -16,6 +16,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from fedkeel.process.disk import stamp
+from fedkeel.protocol.vitals import Vitals
 from fl_server.core.federation import Federation
 from fl_server.core.records import WORKABLE, Client, Standing
 from fl_server.monitoring import fleet_view
@@ -186,11 +187,11 @@ def _of_devices(core: Federation, view: fleet_view.FleetView) -> Iterator[GaugeM
         client.name: (
             client.name in core.fleet.online,
             ages.get(client.name, 0),
-            devices[client.name].training_seconds,
+            devices[client.name].training_seconds or math.nan,
             client.failures,
-            *devices[client.name].vitals,
-            client.distance,
-            client.drift,
+            *_known(devices[client.name].vitals),
+            client.distance or math.nan,
+            client.drift or math.nan,
             client.name in drifting,
             client.name in stuck,
             client.name in bounded,
@@ -201,6 +202,12 @@ def _of_devices(core: Federation, view: fleet_view.FleetView) -> Iterator[GaugeM
     for column, (name, text) in enumerate(_DEVICE.items()):
         values = [(device, row[column]) for device, row in rows.items()]
         yield _labelled("device", f"device_{name}", text, values)
+
+
+def _known(vitals: Vitals) -> Vitals:
+    """Returns the vitals, with NaN for those that the device has yet to report."""
+    pace, memory = vitals.samples_per_second, vitals.memory_bytes
+    return vitals._replace(samples_per_second=pace or math.nan, memory_bytes=memory or math.nan)
 
 
 def _of_layers(core: Federation) -> Iterator[GaugeMetricFamily]:

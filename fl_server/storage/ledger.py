@@ -1,8 +1,8 @@
 """The ledger: the core's records in SQLite, one JSON object a row.
 
-Format 2 adds checksums and second copies (rows.py), and fields that have defaults. A ledger of
-format 1 is read as it is. Opening a ledger for writing rewrites it, in one transaction, if it has
-format 1 or any damage.
+Format 2 adds checksums and second copies (rows.py). Formats 2 and 3 add fields that have defaults,
+so an earlier ledger is read as it is. Opening a ledger for writing rewrites it, in one transaction,
+if it has an earlier format or any damage.
 """
 
 import json
@@ -26,7 +26,7 @@ from fl_server.core.records import Client, Run, Snapshot, Task, Version
 from fl_server.storage import database
 from fl_server.storage.rows import Key, Rows
 
-FORMAT = 2
+FORMAT = 3
 LEDGER = "ledger.sqlite"
 BLOBS = "blobs"
 
@@ -54,7 +54,7 @@ class Ledger:
     def _existing(cls, db: sqlite3.Connection, path: Path) -> "tuple[Ledger | None, int]":
         """Returns the ledger in a database, or None if that is new, and its format."""
         (found,) = db.execute("PRAGMA user_version").fetchone()
-        if found not in (0, _UNCHECKED_FORMAT):
+        if found not in range(FORMAT):
             check_format(found, FORMAT, path)
         if found == 0:
             return None, found

@@ -172,7 +172,7 @@ def verify(state_folder: Path) -> Verified:
 
 def _cost(state: RunState, digest: str) -> str:
     """Returns, in words, what the run loses with this blob."""
-    costs = []
+    costs = ["a device must supply frozen tensors again"] if digest in state.run.supplied else []
     for number, version in sorted(state.versions.items()):
         if digest == version.serving:
             costs.append(f"round {number} has lost its serving statistics")

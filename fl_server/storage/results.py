@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from fedkeel.errors import UserError
 from fedkeel.settings.config import Config
 from fedkeel.settings.config_file import from_stored
+from fedkeel.settings.earlier import with_earlier_direction
 from fedkeel.settings.evaluation import Evaluation
 from fedkeel.tensors.blobs import Blobs, DamagedBlob
 from fedkeel.tensors.bundles import Array
@@ -26,13 +28,19 @@ class History(NamedTuple):
     versions: list[Version]
     clients: list[Client]
     damage: str = ""  # Says which rounds' records are lost, if any are.
-    round_0: Version | None = None  # The first weights, if they were given and have been scored.
+    round_0: Version | None = (
+        None  # The first weights, if they are not random and have been scored.
+    )
     criterion: Criterion = Criterion()
+
+    @property
+    def with_round_0(self) -> list[Version]:
+        return [self.round_0, *self.versions] if self.round_0 else self.versions
 
     @property
     def best(self) -> Version | None:
         """The best evaluated version, as the server ranks them."""
-        return ranking.best(self.versions, self.criterion)
+        return ranking.best(self.with_round_0, self.criterion)
 
     @property
     def comparable_with_best(self) -> list[Version]:
@@ -51,7 +59,8 @@ class StoredModel(NamedTuple):
     manifest: Manifest
     history: History
     version: Version
-    tensors: dict[str, Array]
+    bundles: list[str]  # The digests of the blobs that `tensors` came from.
+    tensors: dict[str, Array]  # Without the frozen ones that only clients have.
     passed_over: UserError | None  # Why a newer or better version was not taken.
 
 
@@ -79,7 +88,7 @@ def _history(ledger: Ledger) -> History:
     lost = sorted(ledger.missing_rounds)
     first = ledger.version(0)
     round_0 = first if first and first.scored else None
-    criterion = Criterion(Evaluation.model_validate(ledger.settings()["evaluation"]))
+    criterion = Criterion(Evaluation(**with_earlier_direction(ledger.settings())["evaluation"]))
     damage = describe_lost(lost) if lost else ""
     return History(versions, ledger.clients(), damage, round_0, criterion)
 
@@ -112,6 +121,7 @@ def read_model(folder: Path, which: str, label: str = "") -> StoredModel:
         with _open(folder) as ledger:
             config = from_stored(ledger.settings(), str(folder))
             federation, manifest, history = ledger.federation(), ledger.manifest(), _history(ledger)
+            supplied = [d for d in ledger.run().supplied if (blobs.folder / d).exists()]
         # A running server deletes old versions, perhaps faster than they are read. So a missing
         # blob counts as damage only if no round has been committed since the last try.
         if damage and len(history.versions) == rounds_before:
@@ -123,28 +133,32 @@ def read_model(folder: Path, which: str, label: str = "") -> StoredModel:
                 continue
             tensors: dict[str, Array] = {}
             try:
-                for digest in version.served:
+                for digest in (bundles := [*supplied, *version.served]):
                     tensors.update(blobs.open(digest))
             except DamagedBlob as error:
                 gone = UserError(f"the model of round {version.number} is no longer kept")
                 damage = damage or (gone if version.retired else error)
                 continue
             assert manifest
-            return StoredModel(config, federation, manifest, history, version, tensors, damage)
+            return StoredModel(
+                config, federation, manifest, history, version, bundles, tensors, damage
+            )
 
 
 def _candidates(history: History, which: str, blobs: Blobs, label: str) -> list[Version]:
     """Returns the versions that may stand for `which`, in the order in which to try them."""
-    servable = [version for version in history.versions if version.serving is not None]
-    if not servable:
+    servable = [version for version in history.with_round_0 if version.serving is not None]
+    trained = [version for version in servable if version.number]
+    if not trained:
         raise UserError(f"{label} has no trained model with its statistics yet; let it run on")
     which = which.strip().lower()
     if which == "last":
-        return servable[::-1]
+        return trained[::-1]
     if which == "best":
         if best := history.best:
-            return [best, *ranking.stand_ins(best, history.versions, history.criterion)]
-        reasons = filter(None, map(history.criterion.why_unranked, reversed(history.versions)))
+            return [best, *ranking.stand_ins(best, history.with_round_0, history.criterion)]
+        wanted = partial(history.criterion.why_unranked, is_needed=True)
+        reasons = filter(None, map(wanted, reversed(history.versions)))
         why = next(reasons, "none has a score to rank it by")
         raise UserError(f"no version in {label} is the best, since {why}; use --version last")
     kept = [v for v in servable if all((blobs.folder / digest).exists() for digest in v.served)]

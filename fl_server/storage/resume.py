@@ -5,11 +5,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import structlog
+
 from fedkeel.errors import UserError
 from fedkeel.methods.catalogue import KINDS
 from fedkeel.settings.config import Config
 from fedkeel.settings.config_file import from_stored
+from fedkeel.settings.earlier import earlier_values
 from fl_server.storage.ledger import BLOBS, LEDGER, Ledger
+
+log = structlog.get_logger()
 
 # Keys that a restart may change. They affect no stored model.
 _FREE = (
@@ -28,20 +33,34 @@ _DECISIVE = ("round.clients", "round.weighting", "limits.")
 _CAUSES = {f"method.{kind}": 0 for kind in KINDS} | {"defaults": 1}
 
 
-def stored_settings(config: Config) -> dict[str, Any]:
-    """Returns the settings as the ledger keeps them: every default filled in, and no paths.
+def resolved_settings(config: Config) -> dict[str, Any]:
+    """Returns the settings with every default filled in, and no paths.
 
-    `model.weights` becomes the SHA-256 digest of its file.
+    What depends on whether the model is pretrained stays unset: HBN's first share, and the rate of
+    an app's model.
     """
     settings = config.model_dump(mode="json")
-    settings["training"] |= {"lr": config.lr, "epochs": config.training.epochs or 1}
+    lr = None if config.lr_follows_model else config.lr
+    settings["training"] |= {"lr": lr, "epochs": config.training.epochs or 1}
     settings["evaluation"] |= {"average": config.average}
+    if best := config.evaluation.best:
+        settings["evaluation"]["direction"] = config.evaluation.direction_of(best)
     settings["privacy"] = config.planned_privacy.model_dump(mode="json")
     settings["simulation"] |= {"data": None, "app": None}
+    settings["model"]["weights"] = None
     settings["model"] |= dict(zip(("mean", "std"), config.model.scaling, strict=True))
     settings["method"] = {kind: settings["method"][kind] for kind in KINDS} | {
         name: method.model_dump(mode="json") for name, method in config.chosen.items()
     }
+    if "first_share" not in config.norm.model_fields_set:
+        settings["method"][config.method.norm].pop("first_share", None)
+    return settings
+
+
+def stored_settings(config: Config) -> dict[str, Any]:
+    """Returns the settings as the ledger keeps them. `model.weights` is its file's SHA-256."""
+    settings = resolved_settings(config)
+    settings["method"][config.method.norm] = config.norm.model_dump(mode="json")
     if config.model.weights:
         with open(config.model.weights, "rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
@@ -74,11 +93,17 @@ def check_unused(folder: Path) -> None:
 
 
 def with_stored_defaults(folder: Path, config: Config) -> Config:
-    """Returns the settings with the generation of defaults that the folder's run began with."""
+    """Returns the settings with the defaults that the folder's run began with."""
     with Ledger.reading(folder) as ledger:
         if ledger is None:
             return config
-        return config.with_defaults_of(from_stored(ledger.settings(), str(folder)))
+        stored = from_stored(ledger.settings(), str(folder))
+    config = config.with_defaults_of(stored)
+    began_with = dict(_flat(stored.model_dump()))
+    kept = {key: value for key, value in earlier_values(config).items() if value == began_with[key]}
+    if kept:
+        log.info("this run keeps the settings that it began with", kept=kept)
+    return config.with_values(kept)
 
 
 def check_resume(folder: Path, config: Config) -> None:

@@ -15,7 +15,8 @@ from fedkeel.tensors.bundles import DTYPES, FLOATS, Array, Arrays, Spec, slice_o
 from fedkeel.tensors.manifest import Channel, Entry, Manifest, Role
 
 MEAN, MIN, MAX = Channel("buffer-mean"), Channel("buffer-min"), Channel("buffer-max")
-CHANNELS = (MEAN, MIN, MAX)
+WHOLE = Channel("buffer-whole")  # One client's value is taken, since no mix would make sense.
+CHANNELS = (WHOLE, MEAN, MIN, MAX)
 
 _VALUES_AT_ONCE = 1 << 21  # The most values held in memory at a time, over all clients.
 # A larger value is a placeholder, such as an attention mask's filler or the starting minimum of a
@@ -58,21 +59,25 @@ def merge(old: Arrays, manifest: Manifest, updates: Updates) -> dict[str, Array]
         channel = max(CHANNELS, key=lambda channel: len(senders[channel]))
         if senders[channel]:
             sent = replace(updates, each=senders[channel])
-            merged[spec.name] = _merge_buffer(spec, old[spec.name], channel, sent)
+            merged[spec.name] = _merge_buffer(spec, old.get(spec.name), channel, sent)
     return merged
 
 
-def _merge_buffer(spec: Spec, old: Array, channel: Channel, updates: Updates) -> Array:
-    """Returns one buffer's next value, from updates that all hold it on `channel`."""
+def _merge_buffer(spec: Spec, old: Array | None, channel: Channel, updates: Updates) -> Array:
+    """Returns one buffer's next value, from updates that all hold it on `channel`.
+
+    `old` is None for a frozen tensor whose first value only the clients have.
+    """
     key = channel.key(spec.name)
+    # The freshest client, and among those the one with most samples.
+    chosen = max(updates.each, key=lambda update: (-update.staleness, update.weight)).arrays[key]
     is_integer = DTYPES[spec.dtype].kind in "biu"
-    # Counters only grow. Other integers may be indices, which cannot be averaged.
-    is_counter = is_integer and all((update.arrays[key] >= old).all() for update in updates.each)
-    if spec.dtype not in FLOATS and not is_counter:
-        # Take one client's value whole: the freshest, and among those the one with most samples.
-        chosen = max(updates.each, key=lambda update: (-update.staleness, update.weight))
-        values = chosen.arrays[key]
-        return values if is_integer else np.where(np.isfinite(values), values, old)
+    if old is None:
+        old = chosen if is_integer else np.where(np.isfinite(chosen), chosen, np.zeros_like(chosen))
+    if is_integer and channel not in (MIN, MAX):
+        return chosen
+    if channel == WHOLE or not (is_integer or spec.dtype in FLOATS):
+        return np.where(np.isfinite(chosen), chosen, old)
     result = old.copy().reshape(-1)
     for start, stop in _spans(len(result), max(_VALUES_AT_ONCE // len(updates.each), 1)):
         rows = np.stack([slice_of(u.arrays, key, start, stop) for u in updates.each]).astype(float)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import chain, islice
+from statistics import harmonic_mean
 from typing import TYPE_CHECKING, Any, Protocol
 
 from fedkeel.batch import Batch
@@ -70,6 +72,17 @@ class Site(Protocol):
         """Waits for the whole cohort's `values`. Returns their average and the cohort's size."""
 
 
+def relative_weights(class_weights: Sequence[float]) -> list[float]:
+    """Returns class weights on the one scale that every batch and every client uses.
+
+    PyTorch divides by each batch's own total, which cancels the weights in a batch of one class. If
+    the weights are inverse to the classes' frequencies, their harmonic mean is their mean over the
+    samples, so the loss keeps its usual size.
+    """
+    unit = harmonic_mean([weight for weight in class_weights if weight])
+    return [weight / unit for weight in class_weights]
+
+
 def _clip(gradients: list[Tensor], most: float, recorded: bool) -> None:
     """Scales the gradients in place, so that their joint length is at most `most`.
 
@@ -118,9 +131,20 @@ class LocalTraining:
         """The learning rate of this round."""
         return self.recipe.lr * self.recipe.training.lr_factor(self.version, self.recipe.rounds)
 
+    @cached_property
+    def _longest_gradient(self) -> float:
+        """`training.clip`, raised so that it takes no class's weight back."""
+        training = self.recipe.training
+        return training.clip * max(relative_weights(training.class_weights or [1]))
+
     @property
     def _mixed_precision(self) -> bool:
         return self.recipe.training.precision != "float32"
+
+    @property
+    def has_losses(self) -> bool:
+        """Whether any step has given `backward` a loss."""
+        return bool(self._losses)
 
     @property
     def mean_loss(self) -> float:
@@ -194,7 +218,7 @@ class LocalTraining:
     ) -> None:
         for adjust in self.after_gradients:
             adjust()
-        if clip := self.recipe.training.clip:
+        if clip := self._longest_gradient:
             _clip([p.grad for p in parameters if p.grad is not None], clip, recorded)
         self.add_to_gradients(offsets)
         for parameter, rate in self.rates.items():

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 
 from fedkeel.nn._layer import HybridBatchNorm
+from fedkeel.nn._teachers import all_batch_norms, teachers
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -57,12 +58,17 @@ def is_frozen(layer: nn.Module) -> bool:
     return bool(own) and not any(parameter.requires_grad for parameter in own)
 
 
-def mark_held_layers(model: nn.Module) -> None:
+def mark_held_layers(model: nn.Module, students_too: bool = True) -> None:
     """Marks the batch-norm layers whose statistics the model keeps fixed, and sets train mode.
 
     Such a layer is in eval mode under a parent that trains, or after the model's own `train()`; or
     it has been told not to move its running statistics.
+
+    A teacher's layers and, with `students_too`, its student's are left as they are too, but go on
+    moving their statistics.
     """
+    pairs = list(teachers(model))
+    in_eval = {layer for layer in model.modules() if model.training and not layer.training}
     for parent in model.modules():
         for child in parent.children():
             if isinstance(child, BatchNorm) and parent.training and not child.training:
@@ -76,6 +82,21 @@ def mark_held_layers(model: nn.Module) -> None:
             statistics_fixed = layer.momentum == 0 or not layer.track_running_stats
             if statistics_fixed and not is_held(layer):
                 setattr(layer, _HELD, "statistics")
+    for teacher, student in pairs:
+        for ours, theirs in zip(*map(all_batch_norms, (teacher, student)), strict=False):
+            if is_held(theirs) and not is_paired(theirs):
+                continue
+            if ours in in_eval:
+                setattr(ours, _HELD, "eval")
+            elif not hasattr(ours, _HELD):
+                setattr(ours, _HELD, "paired")
+            if students_too:
+                setattr(theirs, _HELD, "paired")
+
+
+def is_paired(layer: nn.Module) -> bool:
+    """Returns whether this batch norm trains as it is, since it is a teacher's or a student's."""
+    return getattr(layer, _HELD, None) == "paired"
 
 
 def is_held(layer: nn.Module) -> bool:
@@ -85,7 +106,7 @@ def is_held(layer: nn.Module) -> bool:
 
 def stays_in_eval(layer: nn.Module) -> bool:
     """Returns whether this layer must be in eval mode even while the model trains."""
-    return getattr(layer, _HELD, None) == "eval" or is_frozen(layer)
+    return getattr(layer, _HELD, None) == "eval" or (is_frozen(layer) and not is_paired(layer))
 
 
 def batch_norms(model: nn.Module) -> dict[str, BatchNorm]:

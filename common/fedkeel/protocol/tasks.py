@@ -14,6 +14,7 @@ METRIC_NAME = "[A-Za-z0-9_]{1,32}"
 LOSS = "test-loss"  # The loss's key in `Score.counts`. No metric can have this name.
 NOT_A_MEAN = -1  # The count of a metric such as F1, whose clients' values cannot be pooled.
 ACCURACY = "accuracy"  # The metric that history and monitoring show.
+PRETRAINED = "pretrained"  # Reported with first weights that are not all random.
 TEST, VALIDATION = SPLITS = "test", "validation"  # The samples that an evaluation scores.
 
 
@@ -28,6 +29,7 @@ class Kind(StrEnum):
     KEYS = auto()
     SHARES = auto()
     REVEAL = auto()
+    SUPPLY = auto()  # Of frozen tensors that another client has built otherwise.
 
 
 MASKING_STEPS = (Kind.KEYS, Kind.SHARES, Kind.REVEAL)
@@ -79,6 +81,7 @@ class Assignment(NamedTuple):
     version: int
     bundles: tuple[str, ...]
     masking: Masking | None = None
+    tensors: tuple[str, ...] = ()
 
 
 class Served(NamedTuple):

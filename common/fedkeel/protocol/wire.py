@@ -29,7 +29,7 @@ from fedkeel.tensors.moments import Moments, Statistics
 from fedkeel.v1 import federation_pb2, statistics_pb2, tensor_pb2
 
 PROTOCOL = 1
-REVISION = 2  # JoinRequest in federation.proto says what each revision adds.
+REVISION = 3  # JoinRequest in federation.proto says what each revision adds.
 MAX_MESSAGE_BYTES = 4 << 20  # gRPC's default, which proxies share.
 FIRST_CHUNK_BYTES, CHUNK_BYTES = 1 << 16, 1 << 20
 MAX_DIMENSIONS = 16
@@ -102,7 +102,7 @@ def _decode_tensors(encoded: bytes) -> Layout:
 
 def manifest_message(manifest: Manifest) -> tensor_pb2.Manifest:
     message = tensor_pb2.Manifest(
-        head=manifest.head, aliases=manifest.aliases, local=manifest.local
+        head=manifest.head, aliases=manifest.aliases, local=manifest.local, built=manifest.built
     )
     for spec, role, variance in manifest.entries.values():
         message.entries.add(spec=_spec_message(spec), role=f"ROLE_{role.name}", variance=variance)
@@ -120,7 +120,8 @@ def read_manifest(message: tensor_pb2.Manifest) -> Manifest:
     }
     _check_distinct(entries, message.entries)
     layers = {layer.name: layer.channels for layer in message.layers}
-    return Manifest(entries, layers, message.head, dict(message.aliases), message.local)
+    built = dict(sorted(message.built.items()))
+    return Manifest(entries, layers, message.head, dict(message.aliases), message.local, built)
 
 
 def statistics_bytes(channels: Iterable[int]) -> int:
@@ -196,6 +197,7 @@ def poll_answer_message(poll_answer: PollAnswer) -> federation_pb2.PollResponse:
         message.task.CopyFrom(
             federation_pb2.Task(id=task.id, kind=kind, version=task.version, bundles=task.bundles)
         )
+        message.task.tensors.extend(task.tensors)
         if task.masking:
             peers = [federation_pb2.Peer(**peer._asdict()) for peer in task.masking.peers]
             fields: dict[str, Any] = task.masking._asdict() | {"peers": peers}
@@ -226,7 +228,8 @@ def read_poll_answer(message: federation_pb2.PollResponse) -> PollAnswer:
     task = None
     if message.HasField("task"):
         given = message.task
-        task = Assignment(given.id, _KINDS[given.kind], given.version, tuple(given.bundles))
+        bundles, tensors = tuple(given.bundles), tuple(given.tensors)
+        task = Assignment(given.id, _KINDS[given.kind], given.version, bundles, None, tensors)
         if given.HasField("masking"):
             task = task._replace(masking=_read_masking(given.masking))
     served = None

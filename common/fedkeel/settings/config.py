@@ -1,6 +1,7 @@
 """A federation's settings. docs/configuration.md describes each key."""
 
 import math
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any, Self
@@ -23,8 +24,8 @@ from fedkeel.privacy import accounting, shares
 from fedkeel.privacy.settings import Privacy
 from fedkeel.settings.choices import choose, one_of
 from fedkeel.settings.evaluation import Evaluation
-from fedkeel.settings.model import Model
-from fedkeel.settings.presets import PRESETS
+from fedkeel.settings.model import APP, Model
+from fedkeel.settings.presets import PRESETS, is_cifar
 from fedkeel.settings.privacy_checks import why_not_private
 from fedkeel.settings.training import ADAMW_LR, Count, Training
 from fedkeel.settings_base import Settings
@@ -229,13 +230,42 @@ class Recipe(Settings):
         return self.trains_personal_layers or self.serving.personal
 
     @property
-    def lr(self) -> float:
-        """The learning rate of round 1."""
+    def usual_lr(self) -> float:
+        """The learning rate of round 1, for a model that is trained from scratch."""
         if self.training.lr is not None:
             return self.training.lr
         if self.training.optimiser == "adamw":
             return ADAMW_LR
         return float(f"{self.norm.lr * self.objective.lr_scale * self.rule.lr_scale:.6g}")
+
+    @property
+    def fine_tuning_lr(self) -> float:
+        """The default rate of a pretrained model."""
+        return float(f"{self.usual_lr * FINE_TUNING_LR_SCALE:.6g}")
+
+    @property
+    def lr(self) -> float:
+        """The learning rate of round 1."""
+        return self.usual_lr
+
+    @property
+    def lr_follows_model(self) -> bool:
+        """Whether the rate depends on the app's model being pretrained, which only clients see."""
+        return self.training.lr is None and self.model.name == APP
+
+    def sets(self, key: str) -> bool:
+        """Returns whether a key such as "training.lr" was given a value."""
+        table, leaf = key.split(".")
+        return leaf in getattr(self, table).model_fields_set
+
+    def with_values(self, values: Mapping[str, Any]) -> Self:
+        """Returns these settings with some keys, such as "training.lr", set to valid values."""
+        changed = self
+        for key, value in values.items():
+            name, leaf = key.split(".")
+            table = getattr(changed, name).model_copy(update={leaf: value})
+            changed = changed.model_copy(update={name: table})
+        return changed
 
     @property
     def planned_privacy(self) -> Privacy:
@@ -339,6 +369,13 @@ class Recipe(Settings):
                 f"training.class_weights has {len(training.class_weights)} values; give one for "
                 f"each of the {len(classes)} classes, in their order: {', '.join(classes[:20])}"
             )
+        if self.model.is_regression and (training.changes_loss or self.evaluation.metrics):
+            raise ValueError(
+                "class_weights, label_smoothing and evaluation.metrics are for classes; remove "
+                "them, since a regression reports rmse, mae and r2 by itself"
+            )
+        if self.model.is_regression and "loss" in self.objective.overrides:
+            raise ValueError(f'{objective} has a loss for classes; use the objective "plain"')
         if self.evaluation.metrics and len(classes or ()) > MAX_COUNTED_CLASSES:
             raise ValueError(f"evaluation.metrics takes at most {MAX_COUNTED_CLASSES} classes")
 
@@ -357,6 +394,14 @@ class Config(Recipe):
     def _fill_from_preset(cls, tree: Any) -> Any:
         with suppress(LookupError, TypeError, ValueError, AttributeError):  # Reported later.
             return _with_defaults(tree, PRESETS[choose(PRESETS, tree["preset"])])
+        return tree
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_flip_for_cifar(cls, tree: Any) -> Any:
+        with suppress(LookupError, TypeError, ValueError, AttributeError):  # Reported later.
+            if is_cifar(tree["model"]["classes"]):
+                return _with_defaults(tree, {"training": {"flip": True}})
         return tree
 
     @model_validator(mode="after")
@@ -410,18 +455,19 @@ class Config(Recipe):
 
     @property
     def lr(self) -> float:
-        """The learning rate of round 1. HBN's default depends on the model and the batch."""
-        usual = super().lr
-        if self.training.lr is not None or self.defaults < 2 or self.method.norm != "hbn":
-            return usual
-        if self.training.optimiser != "sgd":
-            return usual
+        """The learning rate of round 1. The default depends on the model and the batch."""
+        if self.training.lr is not None or self.defaults < 2:
+            return self.usual_lr
         if self.model.weights:
-            return float(f"{usual * FINE_TUNING_LR_SCALE:.6g}")
-        if self.model.built_in and self.title == "hbn":
+            return self.fine_tuning_lr
+        if self.model.built_in and self.title == "hbn" and self.training.optimiser == "sgd":
             scale = min(max(math.sqrt(self.training.batch_size / 4), 1), 2)
-            return float(f"{usual * scale:.2g}")
-        return usual
+            return float(f"{self.usual_lr * scale:.2g}")
+        return self.usual_lr
+
+    @property
+    def lr_follows_model(self) -> bool:
+        return super().lr_follows_model and self.defaults >= 2 and not self.model.weights
 
     def with_defaults_of(self, stored: "Config") -> Self:
         """Returns these settings with what a stored run began with, for the keys that are not set.
@@ -440,22 +486,25 @@ class Config(Recipe):
         """Returns the recipe as clients are sent it.
 
         It holds only the keys that were set, so that an older client does not fail on a new key
-        that the federation does not use. A rate that clients would not work out counts as set.
+        that the federation does not use. The rate and the flip always count as set, unless the
+        client is to choose the rate.
         """
-        recipe = self
-        if self.lr != super().lr:
-            training = self.training.model_copy(update={"lr": self.lr})
-            recipe = self.model_copy(update={"training": training})
+        recipe = self.with_values({"training.flip": self.training.flip})
+        if not self.lr_follows_model:
+            recipe = recipe.with_values({"training.lr": self.lr})
         is_private = self.privacy.masking or self.privacy.level
         if is_private:
             recipe = recipe.model_copy(update={"privacy": self.planned_privacy})
-        scoring = {key for key in ("metrics", "validation") if getattr(self.evaluation, key)}
+        scoring = {"metrics"} if self.evaluation.metrics else set()
+        if self.evaluation.validation is not None:
+            scoring.add("validation")
+        servers_own = {"weights"} if self.model.frozen == "local" else {"weights", "frozen"}
         return recipe.model_dump_json(
             exclude_unset=True,
             include={
                 **dict.fromkeys(("seed", "rounds", "training", "transfer"), True),
                 "method": {*KINDS, *self.chosen},
-                "model": set(Model.model_fields) - {"weights"},
+                "model": set(Model.model_fields) - servers_own,
                 "round": {"deterministic", *(("clients", "over_select") if is_private else ())},
                 **({"privacy": True} if is_private else {}),
                 **({"serving": True} if self.serving.personal else {}),

@@ -7,14 +7,9 @@ from pydantic import Field, model_validator
 
 from fedkeel.protocol.tasks import METRIC_NAME
 from fedkeel.settings.choices import one_of
+from fedkeel.settings.directions import direction_of
 from fedkeel.settings_base import Settings
 from fedkeel.tensors.class_counts import CONFUSION, METRICS
-
-# Without `direction`, a metric with one of these words in its name is better when it is lower.
-_ERROR_WORDS = {
-    *("loss", "error", "err", "nll", "perplexity", "ppl", "brier", "ece", "distance"),
-    *("mae", "mse", "rmse", "mape", "wer", "cer", "fid", "hd95"),
-}
 
 
 class Evaluation(Settings):
@@ -29,11 +24,9 @@ class Evaluation(Settings):
     direction: Annotated[str, one_of(("max", "min"))] | None = None
     validation: bool | None = None  # Unset, validation samples decide wherever there are any.
 
-    def higher_is_better(self, metric: str) -> bool:
+    def direction_of(self, metric: str) -> str | None:
         """Returns which way a metric ranks versions: as `direction` says, or else by its name."""
-        if self.direction:
-            return self.direction == "max"
-        return _ERROR_WORDS.isdisjoint(metric.lower().split("_"))
+        return self.direction or direction_of(metric)
 
     @model_validator(mode="after")
     def _check_best(self) -> Self:
@@ -43,4 +36,9 @@ class Evaluation(Settings):
             raise ValueError('a confusion matrix cannot rank versions; try best = "f1"')
         if self.direction and not self.best:
             raise ValueError("direction says how best ranks versions; add best = NAME")
+        if self.best and not self.direction_of(self.best):
+            raise ValueError(
+                f"the name {self.best!r} does not say whether more is better; add "
+                'direction = "max" or direction = "min"'
+            )
         return self

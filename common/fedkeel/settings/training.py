@@ -39,7 +39,7 @@ class Training(Settings):
     label_smoothing: float = Field(default=0, ge=0, lt=1)
     class_weights: list[Factor] | None = Field(default=None, min_length=2, max_length=30_000)
     crop: int = Field(default=4, ge=0, le=256)
-    flip: bool = True
+    flip: bool = False
     precision: Annotated[str, one_of(("float32", "bfloat16"))] = "float32"
     cuda_graphs: bool = False
     compile: bool = False

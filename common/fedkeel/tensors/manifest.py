@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from typing import NamedTuple
 
-from fedkeel.tensors.bundles import Layout, Spec
+from fedkeel.tensors.bundles import Array, Layout, Spec, digest_of
 
 MAX_MODEL_BYTES = 16 << 30
 
@@ -48,6 +48,7 @@ class Channel(NamedTuple):
 
 
 DELTA = Channel("delta")  # The change in each trained tensor since the task began.
+BUILT = Channel("built")  # Among first weights, the digest of a tensor that clients are to build.
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,9 @@ class Manifest:
     # A tied tensor's other names, to its own.
     aliases: dict[str, str] = field(default_factory=dict)
     local: str = ""  # The digest of the frozen parameters that are not among the entries.
+    # The digest of each frozen tensor that clients build for themselves. Those of two clients may
+    # differ, since one can supply the other.
+    built: dict[str, str] = field(default_factory=dict, compare=False)
 
     def of(self, role: Role) -> list[Entry]:
         """Returns the entries that have this role."""
@@ -84,6 +88,11 @@ class Manifest:
         if not shapes and self.local != other.local:
             return 'its frozen weights differ, and under model.frozen = "local" none are sent'
         return shapes or "its tensors have other roles, or other layers are measured"
+
+
+def tensor_digest(array: Array) -> str:
+    """Returns what `Manifest.built` holds for a tensor."""
+    return digest_of({"tensor": array})[:32]
 
 
 def layout_of(entries: dict[str, Entry]) -> Layout:

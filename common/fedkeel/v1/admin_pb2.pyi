@@ -236,7 +236,7 @@ class StatusResponse(google.protobuf.message.Message):
     test_held: builtins.int
     """The test samples that the fleet held at the time; 0 if that was not recorded."""
     best_round: builtins.int
-    """The best kept round, among evaluations of comparable size, or 0."""
+    """The best kept round, among evaluations of comparable size. Round 0 is the starting model."""
     aggregation_failures: builtins.int
     """Aggregations that have failed in a row. The server stops at the fifth."""
     aggregation_error: builtins.str
@@ -318,7 +318,7 @@ class StatusResponse(google.protobuf.message.Message):
         last_failure: builtins.str = ...,
         test_samples: builtins.int = ...,
         test_held: builtins.int = ...,
-        best_round: builtins.int = ...,
+        best_round: builtins.int | None = ...,
         stuck: collections.abc.Iterable[builtins.str] | None = ...,
         bounded: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         aggregation_failures: builtins.int = ...,
@@ -332,8 +332,10 @@ class StatusResponse(google.protobuf.message.Message):
         awaits_availability: builtins.bool = ...,
         epsilon: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_epsilon", b"_epsilon", "_loss", b"_loss", "_test_loss", b"_test_loss", "epsilon", b"epsilon", "loss", b"loss", "test_loss", b"test_loss"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_epsilon", b"_epsilon", "_loss", b"_loss", "_test_loss", b"_test_loss", "aggregation_error", b"aggregation_error", "aggregation_failures", b"aggregation_failures", "awaits_availability", b"awaits_availability", "best_round", b"best_round", "bounded", b"bounded", "clients", b"clients", "drifting", b"drifting", "epsilon", b"epsilon", "evaluated_round", b"evaluated_round", "federation", b"federation", "kept_rounds", b"kept_rounds", "last_failure", b"last_failure", "last_round", b"last_round", "loss", b"loss", "method", b"method", "metrics", b"metrics", "missing", b"missing", "phase", b"phase", "queued", b"queued", "quorum", b"quorum", "received", b"received", "round", b"round", "run", b"run", "run_cause", b"run_cause", "run_state", b"run_state", "stuck", b"stuck", "target", b"target", "test_held", b"test_held", "test_loss", b"test_loss", "test_samples", b"test_samples", "unavailable", b"unavailable", "unfit", b"unfit", "waiting_for", b"waiting_for"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_best_round", b"_best_round", "_epsilon", b"_epsilon", "_loss", b"_loss", "_test_loss", b"_test_loss", "best_round", b"best_round", "epsilon", b"epsilon", "loss", b"loss", "test_loss", b"test_loss"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_best_round", b"_best_round", "_epsilon", b"_epsilon", "_loss", b"_loss", "_test_loss", b"_test_loss", "aggregation_error", b"aggregation_error", "aggregation_failures", b"aggregation_failures", "awaits_availability", b"awaits_availability", "best_round", b"best_round", "bounded", b"bounded", "clients", b"clients", "drifting", b"drifting", "epsilon", b"epsilon", "evaluated_round", b"evaluated_round", "federation", b"federation", "kept_rounds", b"kept_rounds", "last_failure", b"last_failure", "last_round", b"last_round", "loss", b"loss", "method", b"method", "metrics", b"metrics", "missing", b"missing", "phase", b"phase", "queued", b"queued", "quorum", b"quorum", "received", b"received", "round", b"round", "run", b"run", "run_cause", b"run_cause", "run_state", b"run_state", "stuck", b"stuck", "target", b"target", "test_held", b"test_held", "test_loss", b"test_loss", "test_samples", b"test_samples", "unavailable", b"unavailable", "unfit", b"unfit", "waiting_for", b"waiting_for"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_best_round", b"_best_round"]) -> typing.Literal["best_round"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_epsilon", b"_epsilon"]) -> typing.Literal["epsilon"] | None: ...
     @typing.overload
@@ -445,8 +447,8 @@ class ListClientsResponse(google.protobuf.message.Message):
         failures: builtins.int = ...,
         last_failure: builtins.str = ...,
         training_seconds: builtins.float = ...,
-        distance: builtins.float = ...,
-        drift: builtins.float = ...,
+        distance: builtins.float | None = ...,
+        drift: builtins.float | None = ...,
         drifting: builtins.bool = ...,
         vitals: fedkeel.v1.federation_pb2.Vitals | None = ...,
         certificate_expiry: builtins.float = ...,
@@ -455,8 +457,12 @@ class ListClientsResponse(google.protobuf.message.Message):
         why: builtins.str = ...,
         last_seen: builtins.float = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["vitals", b"vitals"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["applied", b"applied", "bounded", b"bounded", "bounded_rounds", b"bounded_rounds", "certificate_expiry", b"certificate_expiry", "distance", b"distance", "drawn", b"drawn", "drift", b"drift", "drifting", b"drifting", "failures", b"failures", "last_failure", b"last_failure", "last_seen", b"last_seen", "name", b"name", "samples", b"samples", "state", b"state", "task", b"task", "task_seconds", b"task_seconds", "test_samples", b"test_samples", "training_seconds", b"training_seconds", "vitals", b"vitals", "why", b"why"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_distance", b"_distance", "_drift", b"_drift", "distance", b"distance", "drift", b"drift", "vitals", b"vitals"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_distance", b"_distance", "_drift", b"_drift", "applied", b"applied", "bounded", b"bounded", "bounded_rounds", b"bounded_rounds", "certificate_expiry", b"certificate_expiry", "distance", b"distance", "drawn", b"drawn", "drift", b"drift", "drifting", b"drifting", "failures", b"failures", "last_failure", b"last_failure", "last_seen", b"last_seen", "name", b"name", "samples", b"samples", "state", b"state", "task", b"task", "task_seconds", b"task_seconds", "test_samples", b"test_samples", "training_seconds", b"training_seconds", "vitals", b"vitals", "why", b"why"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_distance", b"_distance"]) -> typing.Literal["distance"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_drift", b"_drift"]) -> typing.Literal["drift"] | None: ...
 
 global___ListClientsResponse = ListClientsResponse
 

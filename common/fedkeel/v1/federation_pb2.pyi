@@ -49,6 +49,8 @@ class _TaskKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumT
     """Call SubmitReply with 33 bytes for each peer: the share of its seed if it survived, and
     otherwise that of its mask key.
     """
+    TASK_KIND_SUPPLY: _TaskKind.ValueType  # 8
+    """Submit the frozen tensors that the task lists, as the client built them, with SubmitUpdate."""
 
 class TaskKind(_TaskKind, metaclass=_TaskKindEnumTypeWrapper):
     """What a task asks for."""
@@ -75,6 +77,8 @@ TASK_KIND_REVEAL: TaskKind.ValueType  # 7
 """Call SubmitReply with 33 bytes for each peer: the share of its seed if it survived, and
 otherwise that of its mask key.
 """
+TASK_KIND_SUPPLY: TaskKind.ValueType  # 8
+"""Submit the frozen tensors that the task lists, as the client built them, with SubmitUpdate."""
 global___TaskKind = TaskKind
 
 @typing.final
@@ -147,7 +151,7 @@ class DescribeResponse(google.protobuf.message.Message):
     """True until the run is over. A restore or a rollback can make it true again."""
     revision: builtins.int
     """How much of this schema the server knows. From 2 on, it has FetchFirst and SubmitWhole, and
-    reads PollRequest.wait_s.
+    reads PollRequest.wait_s. From 3 on, it lists Task.tensors, and always sends training.flip.
     """
     def __init__(
         self,
@@ -187,10 +191,11 @@ class JoinRequest(google.protobuf.message.Message):
     """
     revision: builtins.int
     """How much of this schema the client knows. From 1 on, it streams large moments; from 2 on, it
-    masks and counts its spend. A client that cannot follow the run is refused with PROTOCOL.
+    masks and counts its spend; from 3 on, it scales class weights alike in every batch. A client
+    that cannot follow the run is refused with PROTOCOL.
     """
     validation_samples: builtins.int
-    """Validation samples held, at most 10^9. It is 0 unless the settings ask for validation."""
+    """Validation samples held, at most 10^9. It is 0 under evaluation.validation = false."""
     fewest_in_sum: builtins.int
     """The fewest survivors that it will reveal shares for, if its operator has said."""
     @property
@@ -335,6 +340,7 @@ class Task(google.protobuf.message.Message):
     VERSION_FIELD_NUMBER: builtins.int
     BUNDLES_FIELD_NUMBER: builtins.int
     MASKING_FIELD_NUMBER: builtins.int
+    TENSORS_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Unique in the federation, and never 0."""
     kind: global___TaskKind.ValueType
@@ -353,6 +359,12 @@ class Task(google.protobuf.message.Message):
         SubmitUpdate as a bundle of masked integers, and nothing of them goes in the clear.
         """
 
+    @property
+    def tensors(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Of an initial task, the frozen tensors that may be left out if they are as the client built
+        them. Of a supply task, those to send. A tensor that no bundle has is used as it was built.
+        """
+
     def __init__(
         self,
         *,
@@ -361,9 +373,10 @@ class Task(google.protobuf.message.Message):
         version: builtins.int = ...,
         bundles: collections.abc.Iterable[builtins.str] | None = ...,
         masking: global___Masking | None = ...,
+        tensors: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["masking", b"masking"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bundles", b"bundles", "id", b"id", "kind", b"kind", "masking", b"masking", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bundles", b"bundles", "id", b"id", "kind", b"kind", "masking", b"masking", "tensors", b"tensors", "version", b"version"]) -> None: ...
 
 global___Task = Task
 
@@ -809,7 +822,9 @@ class Offer(google.protobuf.message.Message):
 
     @property
     def reported(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
-        """At most 16 figures that an app's training loop reported: finite, and named as metrics are."""
+        """At most 16 figures that an app's training loop reported: finite, and named as metrics are. After
+        an initial task, "pretrained" is 1 if some of the weights are not random.
+        """
 
     def __init__(
         self,

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x66\x65\x64keel/v1/tensor.proto\x12\nfedkeel.v1\"K\n\nTensorSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12 \n\x05\x64type\x18\x02 \x01(\x0e\x32\x11.fedkeel.v1.Dtype\x12\r\n\x05shape\x18\x03 \x03(\x04\"A\n\x06\x42undle\x12\'\n\x07tensors\x18\x01 \x03(\x0b\x32\x16.fedkeel.v1.TensorSpec\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\"%\n\x05\x43hunk\x12\x0e\n\x06offset\x18\x01 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"g\n\rManifestEntry\x12$\n\x04spec\x18\x01 \x01(\x0b\x32\x16.fedkeel.v1.TensorSpec\x12\x1e\n\x04role\x18\x02 \x01(\x0e\x32\x10.fedkeel.v1.Role\x12\x10\n\x08variance\x18\x03 \x01(\x08\"/\n\rMeasuredLayer\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08\x63hannels\x18\x02 \x01(\r\"\xe2\x01\n\x08Manifest\x12*\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x19.fedkeel.v1.ManifestEntry\x12)\n\x06layers\x18\x02 \x03(\x0b\x32\x19.fedkeel.v1.MeasuredLayer\x12\x0c\n\x04head\x18\x03 \x01(\t\x12\x32\n\x07\x61liases\x18\x04 \x03(\x0b\x32!.fedkeel.v1.Manifest.AliasesEntry\x12\r\n\x05local\x18\x05 \x01(\t\x1a.\n\x0c\x41liasesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01*\xc3\x01\n\x05\x44type\x12\x15\n\x11\x44TYPE_UNSPECIFIED\x10\x00\x12\r\n\tDTYPE_F16\x10\x01\x12\r\n\tDTYPE_F32\x10\x02\x12\r\n\tDTYPE_F64\x10\x03\x12\x0c\n\x08\x44TYPE_I8\x10\x04\x12\r\n\tDTYPE_I32\x10\x05\x12\r\n\tDTYPE_I64\x10\x06\x12\x0c\n\x08\x44TYPE_U8\x10\x07\x12\x0e\n\nDTYPE_BOOL\x10\x08\x12\x0e\n\nDTYPE_BF16\x10\t\x12\r\n\tDTYPE_I16\x10\n\x12\r\n\tDTYPE_C64\x10\x0b*h\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x10\n\x0cROLE_TRAINED\x10\x01\x12\x12\n\x0eROLE_STATISTIC\x10\x02\x12\x11\n\rROLE_PERSONAL\x10\x03\x12\x11\n\rROLE_CONSTANT\x10\x04\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x66\x65\x64keel/v1/tensor.proto\x12\nfedkeel.v1\"K\n\nTensorSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12 \n\x05\x64type\x18\x02 \x01(\x0e\x32\x11.fedkeel.v1.Dtype\x12\r\n\x05shape\x18\x03 \x03(\x04\"A\n\x06\x42undle\x12\'\n\x07tensors\x18\x01 \x03(\x0b\x32\x16.fedkeel.v1.TensorSpec\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\"%\n\x05\x43hunk\x12\x0e\n\x06offset\x18\x01 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"g\n\rManifestEntry\x12$\n\x04spec\x18\x01 \x01(\x0b\x32\x16.fedkeel.v1.TensorSpec\x12\x1e\n\x04role\x18\x02 \x01(\x0e\x32\x10.fedkeel.v1.Role\x12\x10\n\x08variance\x18\x03 \x01(\x08\"/\n\rMeasuredLayer\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08\x63hannels\x18\x02 \x01(\r\"\xc0\x02\n\x08Manifest\x12*\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x19.fedkeel.v1.ManifestEntry\x12)\n\x06layers\x18\x02 \x03(\x0b\x32\x19.fedkeel.v1.MeasuredLayer\x12\x0c\n\x04head\x18\x03 \x01(\t\x12\x32\n\x07\x61liases\x18\x04 \x03(\x0b\x32!.fedkeel.v1.Manifest.AliasesEntry\x12\r\n\x05local\x18\x05 \x01(\t\x12.\n\x05\x62uilt\x18\x06 \x03(\x0b\x32\x1f.fedkeel.v1.Manifest.BuiltEntry\x1a.\n\x0c\x41liasesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a,\n\nBuiltEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01*\xc3\x01\n\x05\x44type\x12\x15\n\x11\x44TYPE_UNSPECIFIED\x10\x00\x12\r\n\tDTYPE_F16\x10\x01\x12\r\n\tDTYPE_F32\x10\x02\x12\r\n\tDTYPE_F64\x10\x03\x12\x0c\n\x08\x44TYPE_I8\x10\x04\x12\r\n\tDTYPE_I32\x10\x05\x12\r\n\tDTYPE_I64\x10\x06\x12\x0c\n\x08\x44TYPE_U8\x10\x07\x12\x0e\n\nDTYPE_BOOL\x10\x08\x12\x0e\n\nDTYPE_BF16\x10\t\x12\r\n\tDTYPE_I16\x10\n\x12\r\n\tDTYPE_C64\x10\x0b*h\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x10\n\x0cROLE_TRAINED\x10\x01\x12\x12\n\x0eROLE_STATISTIC\x10\x02\x12\x11\n\rROLE_PERSONAL\x10\x03\x12\x11\n\rROLE_CONSTANT\x10\x04\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,10 +33,12 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_MANIFEST_ALIASESENTRY']._loaded_options = None
   _globals['_MANIFEST_ALIASESENTRY']._serialized_options = b'8\001'
-  _globals['_DTYPE']._serialized_start=606
-  _globals['_DTYPE']._serialized_end=801
-  _globals['_ROLE']._serialized_start=803
-  _globals['_ROLE']._serialized_end=907
+  _globals['_MANIFEST_BUILTENTRY']._loaded_options = None
+  _globals['_MANIFEST_BUILTENTRY']._serialized_options = b'8\001'
+  _globals['_DTYPE']._serialized_start=700
+  _globals['_DTYPE']._serialized_end=895
+  _globals['_ROLE']._serialized_start=897
+  _globals['_ROLE']._serialized_end=1001
   _globals['_TENSORSPEC']._serialized_start=39
   _globals['_TENSORSPEC']._serialized_end=114
   _globals['_BUNDLE']._serialized_start=116
@@ -48,7 +50,9 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_MEASUREDLAYER']._serialized_start=327
   _globals['_MEASUREDLAYER']._serialized_end=374
   _globals['_MANIFEST']._serialized_start=377
-  _globals['_MANIFEST']._serialized_end=603
-  _globals['_MANIFEST_ALIASESENTRY']._serialized_start=557
-  _globals['_MANIFEST_ALIASESENTRY']._serialized_end=603
+  _globals['_MANIFEST']._serialized_end=697
+  _globals['_MANIFEST_ALIASESENTRY']._serialized_start=605
+  _globals['_MANIFEST_ALIASESENTRY']._serialized_end=651
+  _globals['_MANIFEST_BUILTENTRY']._serialized_start=653
+  _globals['_MANIFEST_BUILTENTRY']._serialized_end=697
 # @@protoc_insertion_point(module_scope)

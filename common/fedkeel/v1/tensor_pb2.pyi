@@ -98,7 +98,7 @@ class _RoleEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeW
     ROLE_CONSTANT: _Role.ValueType  # 4
     """Gets no gradient. The first values are a bundle of their own, which a client fetches once. If
     training changes one, clients add its new value to their updates, on the channel "buffer-mean",
-    "buffer-min" or "buffer-max", and from then on it travels with the weights.
+    "buffer-min", "buffer-max" or "buffer-whole", and from then on it travels with the weights.
     """
 
 class Role(_Role, metaclass=_RoleEnumTypeWrapper):
@@ -117,7 +117,7 @@ ROLE_PERSONAL: Role.ValueType  # 3
 ROLE_CONSTANT: Role.ValueType  # 4
 """Gets no gradient. The first values are a bundle of their own, which a client fetches once. If
 training changes one, clients add its new value to their updates, on the channel "buffer-mean",
-"buffer-min" or "buffer-max", and from then on it travels with the weights.
+"buffer-min", "buffer-max" or "buffer-whole", and from then on it travels with the weights.
 """
 global___Role = Role
 
@@ -271,11 +271,28 @@ class Manifest(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class BuiltEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     ENTRIES_FIELD_NUMBER: builtins.int
     LAYERS_FIELD_NUMBER: builtins.int
     HEAD_FIELD_NUMBER: builtins.int
     ALIASES_FIELD_NUMBER: builtins.int
     LOCAL_FIELD_NUMBER: builtins.int
+    BUILT_FIELD_NUMBER: builtins.int
     head: builtins.str
     """The path of the last linear layer, if there is one."""
     local: builtins.str
@@ -292,6 +309,13 @@ class Manifest(google.protobuf.message.Message):
     def aliases(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Further names of tensors that the model holds twice, each with the name of its entry."""
 
+    @property
+    def built(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """Under model.frozen = "auto", the digest of each frozen tensor as this client built it. These
+        may differ between clients: one whose tensors are not the run's is refused with BUSY, until
+        another has supplied them.
+        """
+
     def __init__(
         self,
         *,
@@ -300,7 +324,8 @@ class Manifest(google.protobuf.message.Message):
         head: builtins.str = ...,
         aliases: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         local: builtins.str = ...,
+        built: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["aliases", b"aliases", "entries", b"entries", "head", b"head", "layers", b"layers", "local", b"local"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["aliases", b"aliases", "built", b"built", "entries", b"entries", "head", b"head", "layers", b"layers", "local", b"local"]) -> None: ...
 
 global___Manifest = Manifest

@@ -6,6 +6,7 @@ recorded, and a metric is reported only where they confirm what the shapes sugge
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from fedkeel.errors import TaskError
+from fedkeel.methods.training import relative_weights
 from fedkeel.protocol.tasks import ACCURACY
 from fl_client.compute.outputs import logits_of, loss_of
 
@@ -50,7 +52,11 @@ class DefaultLoss:
     ) -> None:
         self._from_model = from_model
         self._smoothing = smoothing
-        self._weights = None if weights is None else torch.tensor(weights, dtype=torch.float64)
+        self._weights = (
+            None
+            if weights is None
+            else torch.tensor(relative_weights(weights), dtype=torch.float64)
+        )
         self._axis: int | None = None  # Of the classes, in the last batch that left no doubt.
 
     def __call__(self, output: Any, target: Any) -> Tensor:
@@ -68,7 +74,9 @@ class DefaultLoss:
                 return self._cross_entropy(_two_classes(logits), target.long())
         elif target.dtype is torch.int64 and (axes := _class_axes(logits, target)):
             axis = self._class_axis(output, logits, [*axes])
-            return self._cross_entropy(logits.movedim(axis, 1), axes[axis])
+            # As rows, since CUDA has no deterministic kernel for the loss of a map or a sequence.
+            rows = logits.movedim(axis, -1).flatten(0, -2)
+            return self._cross_entropy(rows, axes[axis].flatten())
         raise _no_default_loss(logits, target)
 
     def _cross_entropy(self, logits: Tensor, target: Tensor) -> Tensor:
@@ -78,7 +86,10 @@ class DefaultLoss:
                 f"training.class_weights has {len(weights)} values, and the model scores "
                 f"{logits.shape[1]} classes; give one for each"
             )
-        return functional.cross_entropy(logits, target, weights, label_smoothing=self._smoothing)
+        loss = partial(functional.cross_entropy, logits, target, label_smoothing=self._smoothing)
+        if weights is None:
+            return loss()
+        return loss(weights, reduction="sum") / (target != IGNORED).sum()
 
     def _class_axis(self, output: Any, logits: Tensor, axes: list[int]) -> int:
         if "CausalLM" in type(output).__name__:

@@ -1,9 +1,10 @@
-"""Computes the loss and the metrics: an app's own, or the defaults for classification."""
+"""Computes the loss and the metrics: an app's own, or the defaults."""
 
 import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, nullcontext, suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from fedkeel.errors import TaskError
 from fedkeel.protocol.tasks import ACCURACY, LOSS, TEST, VALIDATION, Score
 from fedkeel.settings.config import Recipe
 from fedkeel.tensors.class_counts import ClassCounts
-from fl_client.compute.batching import Batches, Batching
+from fl_client.compute.batching import Batches, Batching, Samples
 from fl_client.compute.placement import placed_loss, placed_metric
 from fl_client.compute.scoring.app_metrics import Mean
 from fl_client.compute.scoring.classification import (
@@ -24,6 +25,7 @@ from fl_client.compute.scoring.classification import (
     DefaultLoss,
 )
 from fl_client.compute.scoring.figures import check_names, read_evaluation
+from fl_client.compute.scoring.measurements import Measurements
 from fl_client.compute.scoring.totals import Pass, Totals
 from fl_client.data.base import Data
 
@@ -51,6 +53,8 @@ class Scorer:
             own = _as_it_is
         training, from_model = recipe.training, batching.gives_labels
         self._plain_loss = DefaultLoss()
+        if recipe.model.is_regression and not from_model:
+            own = own or Measurements(recipe.model).loss
         self._test_loss = self._training_loss = own or DefaultLoss(from_model)
         if training.changes_loss:
             self._training_loss = DefaultLoss(
@@ -101,8 +105,9 @@ class Scorer:
         if app.evaluate:
             watching = totals if wants_outputs and through_evaluate else None
             count = math.ceil(len(data) / size)
+            dataset = Samples(data, len(data), partial(np.arange, len(data)), before_batch)
             result = self._evaluate(
-                model, lambda: batches(self._batching.whole), (count, size, len(data)), watching
+                model, lambda: batches(self._batching.whole), (count, size, dataset), watching
             )
             given = read_evaluation(result, totals.samples or len(data))
         means = totals.means() if totals.samples else {}
@@ -119,7 +124,7 @@ class Scorer:
         self,
         model: nn.Module,
         start: Callable[[], Iterator[tuple[Any, int]]],
-        sizes: tuple[int, int, int],
+        sizes: tuple[int, int, Samples],
         totals: Totals | None,
     ) -> Any:
         """Calls the app's `evaluate`. Given `totals`, it adds each output that the model gives."""
@@ -143,7 +148,7 @@ class Scorer:
 
         with model.register_forward_hook(add) if totals else nullcontext():
             result = self._app.evaluate(model, Batches(batches, *sizes))
-        if totals and (waiting or not 0 < totals.samples <= sizes[2]):
+        if totals and (waiting or not 0 < totals.samples <= len(sizes[2])):
             raise _not_one_output_a_batch()
         model.eval()
         return result
@@ -185,15 +190,17 @@ def _checked(loss: Any) -> Tensor:
 
 
 def _score(samples: int, means: dict[str, Mean]) -> Score:
-    metrics = {name: mean for name, mean in means.items() if name != LOSS}
+    # A mean of nothing is not known. The loss keeps its count of 0, which tells the server so.
+    metrics = {name: mean for name, mean in means.items() if name != LOSS and mean.over}
+    counts = {name: mean.over for name, mean in means.items() if name == LOSS or mean.over}
     check_names(metrics, "the app's metrics")
-    loss = means[LOSS].value if LOSS in means else None
+    loss = means[LOSS].value if counts.get(LOSS) else None
     if not math.isfinite(loss or 0):
         raise TaskError("the test loss is not finite; check the test samples and the loss")
     if ACCURACY in means and not 0 <= means[ACCURACY].value <= 1:
         raise TaskError("the app's accuracy is not from 0 to 1; give a fraction, not a percentage")
     totals = {name: _total(mean.value, samples) for name, mean in metrics.items()}
-    return Score(samples, loss, totals, {name: mean.over for name, mean in means.items()})
+    return Score(samples, loss, totals, counts)
 
 
 def _total(mean: float, samples: int) -> float:

@@ -1,6 +1,6 @@
 """Adds up a test set's batches."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from fl_client.compute.scoring.classification import (
     targets_in_loss,
 )
 from fl_client.compute.scoring.counting import ClassCounter
+from fl_client.compute.scoring.measurements import Measurements
 
 
 class Pass(NamedTuple):
@@ -32,7 +33,8 @@ class Totals:
     def __init__(self, recipe: Recipe, metrics: Mapping[str, Metric] | None, on_cpu: bool) -> None:
         self._classes, self._pooled = len(recipe.model.classes or ()), recipe.evaluation.metrics
         self._metrics, self._on_cpu = metrics, on_cpu
-        self._own, self._defaults = AppMetrics(metrics or {}), _Hits()
+        self._own, self._defaults = AppMetrics(metrics or {}), _Defaults()
+        self._measurements = Measurements(recipe.model) if recipe.model.is_regression else None
         self.counter = ClassCounter(self._pooled)
         self.samples, self._loss, self._targets = 0, 0.0, 0
 
@@ -48,7 +50,11 @@ class Totals:
         if self._metrics and not self._on_cpu:  # NumPy and scikit-learn take no others.
             pair = map_tensors(Tensor.cpu, pair)
         self._own.add(*pair, samples)
-        if self._metrics is None or self._pooled:
+        if self._measurements:
+            self._defaults.add(
+                self._measurements.parts(output, target) if self._metrics is None else {}
+            )
+        elif self._metrics is None or self._pooled:
             predictions = predictions_in(output, target, calls, self._classes)
             self.counter.add(predictions)
             self._defaults.add(predictions.hits() if predictions and self._metrics is None else {})
@@ -58,25 +64,25 @@ class Totals:
         return self._own.means() | self._defaults.means() | {LOSS: loss}
 
 
-class _Hits:
+class _Defaults:
     """Adds up the default metrics. One that some batch could not give is left out."""
 
     def __init__(self) -> None:
         self._batches = 0
         self._given: Counter[str] = Counter()
-        self._hits: Counter[str] = Counter()
+        self._sums: defaultdict[str, float] = defaultdict(float)
         self._targets: Counter[str] = Counter()
 
     def add(self, metrics: dict[str, Tensor]) -> None:
         self._batches += 1
-        for name, hits in metrics.items():
+        for name, values in metrics.items():
             self._given[name] += 1
-            self._hits[name] += int(hits.sum())
-            self._targets[name] += hits.numel()
+            self._sums[name] += values.sum().item()
+            self._targets[name] += values.numel()
 
     def means(self) -> dict[str, Mean]:
         return {
-            name: Mean(self._hits[name] / self._targets[name], self._targets[name])
+            name: Mean(self._sums[name] / self._targets[name], self._targets[name])
             for name, given in self._given.items()
             if given == self._batches and self._targets[name]
         }

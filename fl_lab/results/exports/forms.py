@@ -12,6 +12,7 @@ from fedkeel.batch import Batch
 from fedkeel.errors import UserError
 from fedkeel.exports import (
     KEY,
+    LACKING,
     ONNX,
     PROGRAM,
     SAFETENSORS,
@@ -25,7 +26,8 @@ from fedkeel.exports import (
 )
 from fedkeel.process.disk import replace_file
 from fedkeel.settings.model import APP
-from fedkeel.tensors.bundles import digest_of
+from fedkeel.tensors.bundles import Arrays, digest_of
+from fedkeel.tensors.manifest import tensor_digest
 from fl_client.interface import running
 from fl_lab.results.exports.optional import EXTRA_FILE, quiet, require
 
@@ -60,15 +62,24 @@ def _completed(export: Export, app: App) -> nn.Module:
             require("peft").set_peft_model_state_dict(model, tensors, adapter_name)
         else:
             load_tensors(model, tensors, strict=False)
-    state = arrays_of(model)
-    if "local" in about:
-        state = {name: state[name] for name in _frozen(model, export)}
-    if digest_of(state) != about.get("local", about.get("whole")):
+    if not _is_the_runs(model, arrays_of(model), export):
         raise UserError(
             "this export lacks the frozen weights, and the app's are not those that it was "
             "trained with; check --app and its pretrained files"
         )
     return model.eval()
+
+
+def _is_the_runs(model: nn.Module, state: Arrays, export: Export) -> bool:
+    """Returns whether the tensors that an export left out are those that the model now has."""
+    about = export.about
+    if "local" in about:
+        return bool(digest_of({n: state[n] for n in _frozen(model, export)}) == about["local"])
+    if "whole" in about:
+        return bool(digest_of(state) == about["whole"])
+    built = about["built"]
+    has_no_others = len(state) == len(built) + len(export.tensors)
+    return has_no_others and all(n in state and tensor_digest(state[n]) == built[n] for n in built)
 
 
 def _frozen(model: nn.Module, export: Export) -> list[str]:
@@ -80,7 +91,7 @@ def whole(export: Export, model: nn.Module) -> Export:
     """Returns an export with all the tensors of `model`, which `module_of` has made from it."""
     from fl_client.interface.models import arrays_of
 
-    about = {k: v for k, v in export.about.items() if k not in ("local", "whole", "adapter")}
+    about = {k: v for k, v in export.about.items() if k not in (*LACKING, "adapter")}
     return Export(arrays_of(model), about | {"format": WHOLE_FORMAT})
 
 
@@ -101,7 +112,7 @@ def write(export: Export, out: Path, app: App, examples: Sequence[Batch] = ()) -
     if form == ONNX:
         require("onnxscript")
     from fl_client.interface.models import model_inputs, needs_its_own_loss
-    from fl_lab.results.exports.tracing import traced
+    from fl_lab.results.exports.tracing import write_traced
 
     with running("the app's collate or unpack function"):
         given = [model_inputs(model, app, batch) for batch in examples or _made_up(export, app)]
@@ -109,7 +120,7 @@ def write(export: Export, out: Path, app: App, examples: Sequence[Batch] = ()) -
     about = export.about | ({"own_loss": True} if own_loss else {})
     if isinstance(given[0], Mapping):
         about["inputs"] = [*given[0]]
-    replace_file(out, traced(model, about, form, given))
+    write_traced(model, about, given, out)
 
 
 def _made_up(export: Export, app: App) -> list[Batch]:
@@ -123,8 +134,9 @@ def _made_up(export: Export, app: App) -> list[Batch]:
     side = settings.image_size
     shape = (len(settings.inputs),) if settings.label else (3, side, side)
     random = torch.Generator().manual_seed(0)
+    kind = torch.float32 if settings.is_regression else torch.int64
     batches = [
-        Batch(torch.rand(n, *shape, generator=random), torch.zeros(n).long()) for n in (2, 3)
+        Batch(torch.rand(n, *shape, generator=random), torch.zeros(n, dtype=kind)) for n in (2, 3)
     ]
     if app.transform and not settings.label:  # It may change the images' size.
         batches = [Batch(app.transform(images, False), labels) for images, labels in batches]

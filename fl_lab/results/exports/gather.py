@@ -7,10 +7,10 @@ from typing import NamedTuple
 from fedkeel.errors import UserError, nearest
 from fedkeel.exports import Export, stock_export
 from fedkeel.settings.config import Config
+from fedkeel.settings.config_file import read
 from fedkeel.tensors.bundles import Array
 from fl_client.interface.stored import is_client_state, read_personal_model, read_personal_tensors
-from fl_lab.results.history import CLIENTS, warn_of_damage
-from fl_server.interface.changes import untrained_tensors
+from fl_lab.results.history import CLIENTS, SETTINGS, warn_of_damage
 from fl_server.interface.stored import StoredModel, Version, read_model
 
 
@@ -18,7 +18,6 @@ class Gathered(NamedTuple):
     export: Export
     version: Version
     passed_over: UserError | None  # Why a newer or better version was not taken.
-    untrained: set[str]  # If asked for: the export's tensors that no round has changed.
 
 
 def gather(
@@ -26,7 +25,6 @@ def gather(
     which: str = "last",
     clients: Sequence[str] = (),
     all_clients: bool = False,
-    with_untrained: bool = False,
 ) -> Gathered:
     """Makes an export of the version that `which` names: "last", "best" or a round's number."""
     model = read_model(folder, which)
@@ -48,8 +46,13 @@ def gather(
         epsilon=max(spends, default=None),
         app_parts=set.intersection(*parts) if parts else (),
     )
-    untrained = untrained_tensors(folder, model) if with_untrained else set()
-    return Gathered(export, model.version, model.passed_over, untrained)
+    return Gathered(export, model.version, model.passed_over)
+
+
+def app_of_run(folder: Path) -> str | None:
+    """Returns the app that `fedkeel run` was given for this folder, if it is a local run's."""
+    settings = folder / SETTINGS
+    return read(settings).get("simulation", {}).get("app") if settings.is_file() else None
 
 
 def _personal_tensors(
@@ -57,6 +60,8 @@ def _personal_tensors(
 ) -> dict[str, dict[str, Array]]:
     """Returns the personal tensors of the clients asked for, by name or by state folder."""
     config, methods = model.config, model.config.title
+    if config.personal and model.version.number == 0 and not config.trains_personal_layers:
+        return {}  # The starting model is scored as it is.
     if not config.personal:
         if given or everyone:
             raise UserError(f"{methods} has one model for all clients; leave the client out")

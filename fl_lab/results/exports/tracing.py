@@ -4,8 +4,10 @@ import dataclasses
 import io
 import json
 import sys
+import tempfile
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,15 +16,19 @@ from torch.utils import _pytree as pytree
 
 from fedkeel.batch import Batch
 from fedkeel.errors import UserError
-from fedkeel.exports import KEY, PROGRAM
+from fedkeel.exports import KEY, PROGRAM, form_of
+from fedkeel.process.disk import make_folder, replace_file, sync
 from fl_client.interface import running
 from fl_lab.results.exports.optional import EXTRA_FILE, quiet, require
 
+LARGEST_IN_ONE_FILE = 1536 << 20  # Bytes of weights. An ONNX file holds at most 2 GiB in all.
 _STOCK_OPERATORS = ("aten", "prims", "prim", "higher_order", "quantized", "quantized_decomposed")
 
 
-def traced(model: nn.Module, about: dict[str, Any], form: str, examples: Sequence[Any]) -> bytes:
-    """Returns the content of a .pt2 or .onnx file.
+def write_traced(
+    model: nn.Module, about: dict[str, Any], examples: Sequence[Any], out: Path
+) -> None:
+    """Writes a .pt2 or .onnx file.
 
     The model is traced on the first of the `examples` of its inputs, and tried on the last.
     """
@@ -40,9 +46,10 @@ def traced(model: nn.Module, about: dict[str, Any], form: str, examples: Sequenc
             expected = _run(model, examples[-1])
         with running("tracing the model"):
             program = torch.export.export(model, args, named, dynamic_shapes=_free_axes(examples))
-        if form == PROGRAM:
-            return _as_program(program, about, examples[-1], expected)
-        return _as_onnx(program, about, examples[-1])
+        if form_of(out) == PROGRAM:
+            replace_file(out, _as_program(program, about, examples[-1], expected))
+        else:
+            _write_onnx(program, about, examples[-1], out)
 
 
 def _as_program(program: Any, about: dict[str, Any], example: Any, expected: Any) -> bytes:
@@ -61,23 +68,31 @@ def _as_program(program: Any, about: dict[str, Any], example: Any, expected: Any
     return buffer.getvalue()
 
 
-def _as_onnx(program: Any, about: dict[str, Any], example: Any) -> bytes:
+def _write_onnx(program: Any, about: dict[str, Any], example: Any, out: Path) -> None:
+    """A large model's weights go into a second file, NAME.onnx.data."""
     args, named = _arguments(example)
     names = [*named] or ["input", *(f"input{n}" for n in range(1, len(args)))]
     with running("tracing the model"):
         graph = torch.onnx.export(program, input_names=names, output_names=["output"])
     assert graph
-    proto = graph.model_proto
-    proto.metadata_props.add(key=KEY, value=json.dumps(about))
-    content = bytes(proto.SerializeToString())
+    graph.model.metadata_props[KEY] = json.dumps(about)
+    is_large = sum(tensor.nbytes for tensor in program.state_dict.values()) > LARGEST_IN_ONE_FILE
     runtime = require("onnxruntime")
-    try:
-        session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
-        given = zip(session.get_inputs(), pytree.tree_leaves((args, named)), strict=False)
-        session.run(None, {node.name: tensor.numpy() for node, tensor in given})
-    except Exception as error:  # Its errors have no common base.
-        raise _unusable(f"does not run in ONNX Runtime ({error!s:.200})") from None
-    return content
+    make_folder(out.parent)
+    with tempfile.TemporaryDirectory(dir=out.parent, prefix=".draft-") as folder:
+        graph.save(draft := Path(folder, out.name), external_data=is_large)
+        try:
+            session = runtime.InferenceSession(draft, providers=["CPUExecutionProvider"])
+            given = zip(session.get_inputs(), pytree.tree_leaves((args, named)), strict=False)
+            session.run(None, {node.name: tensor.numpy() for node, tensor in given})
+        except Exception as error:  # Its errors have no common base.
+            raise _unusable(f"does not run in ONNX Runtime ({error!s:.200})") from None
+        for file in sorted(Path(folder).iterdir(), reverse=True):  # The graph goes last.
+            with file.open("rb") as written:
+                sync(written.fileno())
+            file.replace(out.with_name(file.name))
+            if file != draft:
+                print(f"note: keep {file.name} beside it, with its weights", file=sys.stderr)
 
 
 def _unusable(why: str) -> UserError:

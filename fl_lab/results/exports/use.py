@@ -1,17 +1,17 @@
-"""`fedkeel predict`, `evaluate` and `adapt`."""
+"""`fedkeel predict` and `evaluate`."""
 
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
-import numpy as np
 import torch
 
 from fedkeel.app import App
 from fedkeel.errors import UserError
-from fedkeel.exports import SAFETENSORS, Export, check_app, config_of, form_of
-from fedkeel.nn._arrays import as_tensor, load_tensors, to_array
+from fedkeel.exports import SAFETENSORS, check_app, config_of, form_of
+from fedkeel.nn._arrays import to_array
+from fedkeel.protocol import regression
 from fedkeel.protocol.tasks import TEST
 from fedkeel.tensors.bundles import Array
 from fedkeel.tensors.class_counts import ClassCounts
@@ -21,6 +21,13 @@ from fl_lab.results.exports import forms, inputs
 from fl_server.interface.stored import Scores
 
 _MOST_COLUMNS = 1000
+
+
+class Predictions(NamedTuple):
+    names: list[str]  # Of the samples.
+    values: Array  # The model's outputs.
+    classes: list[str] | None  # If the outputs are their scores.
+    label: str | None  # If the one output is that column's value.
 
 
 def evaluate(path: Path, root: Path, app: App) -> Scores:
@@ -37,7 +44,8 @@ def evaluate(path: Path, root: Path, app: App) -> Scores:
     return Scores(
         samples=score.samples,
         loss=score.loss,
-        metrics=score.means | counts.metrics(config.evaluation.metrics),
+        metrics=regression.finished(score.means, config.model.label_std)
+        | counts.metrics(config.evaluation.metrics),
         confusion=[] if counts.confusion is None else counts.confusion.tolist(),
     )
 
@@ -47,8 +55,7 @@ def _check_is_module(path: Path) -> None:
         raise UserError("an app's step and evaluate need the model itself; use a .safetensors file")
 
 
-def predict(path: Path, root: Path, app: App) -> tuple[list[str], Array, list[str] | None]:
-    """Returns each sample's name and output, and the classes if the outputs are their scores."""
+def predict(path: Path, root: Path, app: App) -> Predictions:
     model, about = forms.load(path, app)
     config = config_of(about)
     check_app(about, app, *forms.INPUT_PARTS)
@@ -65,14 +72,15 @@ def predict(path: Path, root: Path, app: App) -> tuple[list[str], Array, list[st
     classes = config.model.classes
     one_score_per_class = values.shape[1:] == (len(classes or ()),)
     has_own_loss = "loss" in about.get("app", ())  # Then the outputs may mean anything.
-    return names, values, classes if one_score_per_class and not has_own_loss else None
+    classes = classes if one_score_per_class and not has_own_loss else None
+    is_measurement = config.model.is_regression and values.size == len(values)
+    return Predictions(names, values, classes, config.model.label if is_measurement else None)
 
 
-def write_predictions(
-    file: TextIO, names: list[str], values: Array, classes: list[str] | None
-) -> None:
-    """Writes CSV: each sample's likeliest class or, with no classes, all of its outputs."""
-    rows = _class_rows(names, values, classes) if classes else _output_rows(names, values)
+def write_predictions(file: TextIO, predictions: Predictions) -> None:
+    """Writes CSV: each sample's likeliest class, its predicted value, or all of its outputs."""
+    names, values, classes, label = predictions
+    rows = _class_rows(names, values, classes) if classes else _output_rows(names, values, label)
     tables.write_csv(file, rows)
 
 
@@ -82,40 +90,10 @@ def _class_rows(names: list[str], scores: Array, classes: list[str]) -> Iterator
         yield {"sample": name, "class": classes[row.argmax()], "probability": f"{row.max():.4f}"}
 
 
-def _output_rows(names: list[str], values: Array) -> Iterator[tables.Row]:
+def _output_rows(names: list[str], values: Array, label: str | None) -> Iterator[tables.Row]:
     width = math.prod(values.shape[1:])
     if width > _MOST_COLUMNS:
         raise UserError(f"each output has {width} values; save them with --out FILE.npy")
-    headings = [f"output{index}" for index in range(width)]
+    headings = [f"predicted {label}"] if label else [f"output{index}" for index in range(width)]
     for name, row in zip(names, values.reshape(len(names), width), strict=True):
         yield {"sample": name, **dict(zip(headings, row, strict=True))}
-
-
-def adapt(path: Path, root: Path, out: Path, app: App) -> int:
-    """Writes a copy of an export with statistics from new data. Returns the number of samples."""
-    if form_of(path) != SAFETENSORS:
-        raise UserError(f"{path} cannot be changed; adapt the .safetensors export")
-    form_of(out)
-    export = Export.read(path)
-    config, model = config_of(export.about), forms.module_of(export, app)
-    check_app(export.about, app, *forms.INPUT_PARTS)
-    samples = inputs.unlabelled(root, config, app).data
-    # Shuffled, since layers normalise by the batch here, and folders are often sorted by class.
-    order = np.random.default_rng(config.seed).permutation(len(samples))
-    batches = samples.batches(order, config.training.pass_batch_size, None)
-    with running("the model"):
-        fed = models.batches_to_measure(model, app, samples, batches)
-        statistics = config.norm.adapt(model, export.beside, fed)
-    if not statistics:
-        raise UserError(
-            f"this {config.method.norm} model has no statistics to recompute; use it as it is"
-        )
-    if not all(np.isfinite(values).all() for values in statistics.values()):
-        raise UserError(f"the statistics of {root} are not finite; check its samples")
-    # Through the model, so that a layer with two names gets its statistics under both.
-    adapted = forms.module_of(export, app)
-    load_tensors(adapted, {name: as_tensor(v) for name, v in statistics.items()}, strict=False)
-    changed = forms.whole(export, adapted)
-    changed.about.update(accuracy=None, adapted=len(samples))
-    forms.write(changed, out, app, inputs.examples(root, config, app) if app.data else ())
-    return len(samples)

@@ -57,6 +57,7 @@ class RunSection(NamedTuple):
     scores: ScoreSection | None
     baselines: Table
     baselines_caption: str
+    unscored: list[str]
     participation: str
     rounds_and_clients: list[Chart]
     health: list[Chart]
@@ -105,11 +106,11 @@ def _summary_row(run: Run, with_round_0: bool) -> dict[str, object]:
         "Method": run.config.title,
         "Model": run.config.model.name,
         "Batch": run.config.training.batch_size,
-        "Rate": f"{run.config.lr:g}",
+        "Rate": history.describe_rate(run.config),
         "Clients": len(run.clients),
         "Rounds": len(run.versions),
         "Time": history.duration(sum(version.seconds for version in run.versions)),
-        **({"Given weights": _score_text(run.round_0)} if with_round_0 else {}),
+        **({"Starting model": _score_text(run.round_0)} if with_round_0 else {}),
         "Last": _score_text(run.newest(lambda version: version.scored)),
         "Best": _score_text(run.best),
     }
@@ -188,13 +189,14 @@ def _accuracy_over_time(run: Run) -> Points:
 
 def _section(run: Run) -> RunSection:
     # A best round that the test samples chose would flatter their scores.
-    chosen = run.best if run.config.evaluation.validation else None
+    chosen = run.best if run.best and run.best.validation else None
     scored = chosen or run.newest(lambda version: version.test_samples)
     return RunSection(
         name=run.name,
         scores=score_section(scored, bool(chosen), run.config.model.classes or ()),
         baselines=comparison.as_table(run.baselines) if run.baselines else [],
         baselines_caption=comparison.describe(run.baselines) if run.baselines else "",
+        unscored=history.describe_unscored(run.versions),
         participation=history.participation(run.clients).replace("\n", " "),
         rounds_and_clients=[
             *_seconds_chart(run),
@@ -283,8 +285,8 @@ def _devices_table(run: Run) -> Table:
         {
             "Device": client.name,
             "Samples": client.samples,
-            "From its cohort": f"{client.distance:.2f}",
-            "From its own past": f"{client.drift:.2f}",
+            "From its cohort": history.measured(client.distance),
+            "From its own past": history.measured(client.drift),
             "Drifting": "yes" if client.drifting else "no",
         }
         for client in ordered[:_MOST_DEVICES]

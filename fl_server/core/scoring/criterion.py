@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from fedkeel.protocol.regression import MAE, RMSE
 from fedkeel.protocol.tasks import ACCURACY
 from fedkeel.settings.evaluation import Evaluation
 from fl_server.core.records import Scores, Version
@@ -15,9 +16,14 @@ class Criterion(NamedTuple):
 
     settings: Evaluation = Evaluation()
 
+    def is_validated(self, version: Version) -> bool:
+        """Returns whether the validation samples decide for a version, and not the test samples."""
+        wanted = self.settings.validation
+        return version.validation is not None if wanted is None else wanted
+
     def scores(self, version: Version) -> Scores:
         """Returns a version's scores on the split that decides."""
-        if self.settings.validation:
+        if self.is_validated(version):
             return version.validation or Scores()
         return version.test
 
@@ -27,7 +33,8 @@ class Criterion(NamedTuple):
     def deciding(self, version: Version) -> tuple[str, float] | None:
         """Returns the name and value of the figure that decides, or None if the version lacks it.
 
-        Unless `evaluation.best` names it, that is the accuracy, the loss or the only metric.
+        Unless `evaluation.best` names it, that is the accuracy, a regression's RMSE, the loss or
+        the only metric.
         """
         scores, best = self.scores(version), self.settings.best
         figures = dict(scores.metrics)
@@ -37,7 +44,8 @@ class Criterion(NamedTuple):
             names = [best, best + CLIENT_MEAN]
             names += [name for name in figures if name.lower() in map(str.lower, names)]
         else:
-            names = [ACCURACY, "loss", *(figures if len(figures) == 1 else ())]
+            of_regression = [RMSE] if MAE in figures else []
+            names = [ACCURACY, *of_regression, "loss", *(figures if len(figures) == 1 else ())]
         return next(((name, figures[name]) for name in names if name in figures), None)
 
     def merit(self, version: Version) -> float | None:
@@ -46,17 +54,23 @@ class Criterion(NamedTuple):
         if deciding is None:
             return None
         name, value = deciding
-        return value if self.settings.higher_is_better(name) else -value
+        direction = self.settings.direction_of(name)
+        return None if direction is None else value if direction == "max" else -value
 
-    def why_unranked(self, version: Version) -> str | None:
+    def why_unranked(self, version: Version, is_needed: bool = False) -> str | None:
         """Says why an evaluated version cannot be ranked as the settings ask, if it cannot."""
         settings, scores = self.settings, self.scores(version)
-        is_asked_for = settings.best or settings.patience or settings.validation
-        if not (is_asked_for and version.scored) or self.deciding(version):
+        is_asked_for = is_needed or settings.best or settings.patience or settings.validation
+        if not (is_asked_for and version.scored) or self.merit(version) is not None:
             return None
         if not scores.samples:
             return "evaluation.validation is set, but no validation sample was scored"
         names = ", ".join([*scores.metrics, *(["loss"] if scores.loss is not None else [])])
+        if deciding := self.deciding(version):
+            return (
+                f"the name {deciding[0]!r} does not say whether more is better; set "
+                "evaluation.best and evaluation.direction"
+            )
         if settings.best:
             return f"evaluation.best is {settings.best!r}, but the scores are {names}"
         return f"there is no accuracy and no loss; set evaluation.best to one of {names}"

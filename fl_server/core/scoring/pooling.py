@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from fedkeel.protocol import regression
 from fedkeel.protocol.tasks import LOSS, MAX_METRICS, NOT_A_MEAN, Score
 from fl_server.core.records import Scores, Task
 
@@ -10,7 +11,12 @@ CLIENT_MEAN = "_client_mean"  # Ends the name of a metric that cannot be pooled.
 MASKED = ""  # Stands for the clients of a masked sum together. No client has this name.
 
 
-def pooled(by_client: Mapping[str, Score], missed: int, counted: Scores | None = None) -> Scores:
+def pooled(
+    by_client: Mapping[str, Score],
+    missed: int,
+    counted: Scores | None = None,
+    label_std: float | None = None,
+) -> Scores:
     """Returns one split's scores. `missed` is the samples of the clients that gave no score.
 
     `counted` holds what was computed from the clients' class counts, if they sent any.
@@ -18,9 +24,8 @@ def pooled(by_client: Mapping[str, Score], missed: int, counted: Scores | None =
     scores, each = counted or Scores(), [*by_client.values()]
     scores.samples = sum(score.samples for score in each)
     scores.held = scores.samples + missed
-    scores.metrics = (
-        _pooled_metrics(each, MASKED not in by_client and len(each) == 1) | scores.metrics
-    )
+    means = _pooled_metrics(each, MASKED not in by_client and len(each) == 1)
+    scores.metrics = regression.finished(means, label_std) | scores.metrics
     for client, (samples, loss, totals, *_) in by_client.items():
         if client == MASKED:
             continue
@@ -28,11 +33,12 @@ def pooled(by_client: Mapping[str, Score], missed: int, counted: Scores | None =
         if loss is not None:
             scores.client_losses[client] = loss
         means = {name: totals[name] / samples for name in sorted(totals)}
-        if metrics := means | scores.client_metrics.get(client, {}):
+        if metrics := regression.finished(means, label_std) | scores.client_metrics.get(client, {}):
             scores.client_metrics[client] = metrics
-    losses = [score.loss * score.samples for score in each if score.loss is not None]
-    if each and len(losses) == len(each):
-        scores.loss = _mean(LOSS, each, losses)
+    with_targets = [score for score in each if score.counts.get(LOSS) != 0]
+    losses = [score.loss * score.samples for score in with_targets if score.loss is not None]
+    if with_targets and len(losses) == len(with_targets):
+        scores.loss = _mean(LOSS, with_targets, losses)
     return scores
 
 

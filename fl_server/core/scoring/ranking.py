@@ -16,6 +16,8 @@ COMPARABLE = 0.9  # The smaller evaluation's samples, as a share of the larger's
 
 def comparable(one: Version, other: Version, criterion: Criterion) -> bool:
     """Returns whether two versions were scored on about as many of the samples that decide."""
+    if criterion.is_validated(one) != criterion.is_validated(other):
+        return False
     fewer, more = sorted((criterion.samples(one), criterion.samples(other)))
     return fewer >= COMPARABLE * more
 
@@ -36,6 +38,9 @@ class Ranking:
 
     def __init__(self, criterion: Criterion) -> None:
         self.criterion = criterion
+        self._start_again()
+
+    def _start_again(self) -> None:
         self.best: Version | None = None
         self.unimproved = 0  # Evaluations that counted, since the best.
         # The best version at each of up to three sizes: the best's, the largest and the latest.
@@ -46,12 +51,16 @@ class Ranking:
     def add(self, version: Version) -> bool:
         """Ranks a version. Returns whether it has a score that counts toward patience.
 
-        The first weights are scored only for comparison, and are never the best.
+        Once a version has validation scores, test scores rank no more.
         """
         criterion, samples = self.criterion, self.criterion.samples
         merit = criterion.merit(version)
-        if merit is None or version.number == 0:
+        if merit is None:
             return False
+        if self.best and criterion.is_validated(self.best) != criterion.is_validated(version):
+            if criterion.is_validated(self.best):
+                return False
+            self._start_again()
         counts = self._counts(version)
         previous_best = self.best
         # The rival is the leader so far among evaluations of about this size.
@@ -99,6 +108,6 @@ def best(versions: Iterable[Version], criterion: Criterion) -> Version | None:
 def stand_ins(top: Version, versions: Iterable[Version], criterion: Criterion) -> list[Version]:
     """Returns the kept versions whose scores are comparable with that of `top`, best first."""
     kept = (v for v in versions if not v.retired and v.serving is not None)
-    ranked = (v for v in kept if v.number and criterion.merit(v) is not None)
+    ranked = (v for v in kept if criterion.merit(v) is not None)
     rivals = (v for v in ranked if comparable(v, top, criterion))
     return sorted(rivals, key=lambda v: (criterion.merit(v), v.number), reverse=True)

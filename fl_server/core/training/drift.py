@@ -38,7 +38,8 @@ class DriftTracker(RoundExtension):
         for name, distance in health.distances.items():
             client = state.clients[name]
             client.distance = distance
-            version.drifts[name] = client.drift
+            if client.drift:
+                version.drifts[name] = client.drift
             state.save(client)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from fedkeel.protocol.tasks import Kind
+from fedkeel.protocol.tasks import PRETRAINED, Kind
 from fedkeel.settings.config import Config
 from fl_server.core.clients.cohort import Cohort
 from fl_server.core.clients.fleet import Fleet
@@ -168,7 +168,9 @@ class Rounds:
                 self._fleet.release(tasks[0])
         elif clients := self.cohort.free():
             client = min(clients, key=lambda client: client.failures)
-            state.issue(client, Kind.INITIAL, Lane.ROUND, 0, filter(None, [state.run.stock]))
+            task = state.issue(client, Kind.INITIAL, Lane.ROUND, 0, filter(None, [state.run.stock]))
+            assert state.manifest
+            task.tensors = list(state.manifest.built)
 
     # The statistics phase.
 
@@ -292,6 +294,8 @@ class Rounds:
             product.exact,
             usual=product.usual,
         )
+        if isinstance(job, Start):
+            state.run.pretrained = bool(job.upload.totals.get(PRETRAINED))
         if not self._needs_statistics(version):
             version.serving = ""
         if isinstance(job, Commit):
@@ -320,7 +324,7 @@ class Rounds:
     def _needs_statistics(self, version: Version) -> bool:
         """Returns whether a version must be measured before it can be served."""
         norm, manifest = self._config.norm, self._state.manifest
-        if version.number == 0 and self._config.model.weights:
+        if version.number == 0 and (self._config.model.weights or self._state.run.pretrained):
             return False  # Given weights are served with the statistics that came with them.
         if norm.measures:
             return True
