@@ -47,8 +47,9 @@ def states_kept(generators: Iterable[Generator]) -> Iterator[None]:
         for each in generators:
             if isinstance(each, np.random.Generator):
                 restore.callback(setattr, each.bit_generator, "state", each.bit_generator.state)
-            elif isinstance(each, torch.Generator) or isinstance(each, np.random.RandomState):
-                restore.callback(each.set_state, each.get_state())
+            elif isinstance(each, torch.Generator | np.random.RandomState):
+                state: Any = each.get_state()
+                restore.callback(each.set_state, state)
             elif not isinstance(each, random.SystemRandom):
                 restore.callback(each.setstate, each.getstate())
         yield

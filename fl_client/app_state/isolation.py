@@ -28,7 +28,7 @@ class Isolation:
         self._of_folder: dict[str, list[Binding]] = {}
         self._of_client: dict[str, list[Binding]] = {}
         self._harmless: set[tuple[str, str]] = set()  # Kinds of task, with what they may change.
-        self._refusal = ""
+        self._refusals: dict[str, str] = {}  # By kind of task.
 
     @contextmanager
     def reading(self, folder: str) -> Iterator[None]:
@@ -50,8 +50,8 @@ class Isolation:
         repeats_alike: Callable[[Result], bool],
     ) -> Result:
         """Does a task. `repeats_alike` does it again, and says whether the result is the same."""
-        if self._refusal:
-            raise TaskError(self._refusal)
+        if kind in self._refusals:
+            raise TaskError(self._refusals[kind])
         for binding in self._of_client.get(client, ()) if len(self._of_folder) > 1 else ():
             binding.apply()
         before = Variables(self._app, model)
@@ -65,8 +65,8 @@ class Isolation:
                 # What is changed in place cannot be put back.
                 in_place = (p for p, array in before.arrays.items() if again.arrays.get(p) is array)
                 if not is_alike or _changed(after, again).intersection(in_place):
-                    self._refusal = _refusal(names)
-                    raise TaskError(self._refusal)
+                    self._refusals[kind] = _refusal(names)
+                    raise TaskError(self._refusals[kind])
                 self._harmless |= {(kind, name) for name in names}
                 self._note(
                     f"the app changes {_listed(names)}, which a simulation puts back after each "

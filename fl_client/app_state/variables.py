@@ -118,7 +118,8 @@ class Variables:
         if id(value) in self._seen or len(path) > 16:
             return
         self._seen[id(value)] = value
-        self.values[path] = type(value)
+        if not isinstance(value, type):
+            self.values[path] = type(value)
         if isinstance(value, Generator):
             self.generators.append(value)
         elif isinstance(value, Tensor | np.ndarray):
@@ -173,7 +174,7 @@ class Variables:
         yield from self._held_by(vars(function), path)
 
     def _of_layer(self, layer: nn.Module, path: Path) -> Found:
-        """A library's layers keep caches of their own. Only a model's root is an app's to add to."""
+        """A library's layers keep caches of their own. An app may add to a model's root."""
         if self._is_own(type(layer)) or len(path) == 1:
             yield (type(layer).__name__,), type(layer)
             for where, value in self._held_by(vars(layer), path):

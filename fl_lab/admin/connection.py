@@ -177,7 +177,7 @@ class Connection:
         given = [clients] if isinstance(clients, str | os.PathLike) else clients
         owners = [os.fspath(each) for each in given]
         with run_folder(self._target, run, str(version)) as folder:
-            found = gather.gather(folder, str(version), owners, False, trained_only)
+            found = gather.gather(folder, str(version), owners)
         if found.passed_over:
             why = f"a newer or better version was passed over: {found.passed_over}"
             warnings.warn(why, stacklevel=2)
@@ -185,7 +185,7 @@ class Connection:
         if trained_only:
             from fl_lab.results.exports.trained_only import write
 
-            write(found.export, found.untrained, Path(out), app)
+            write(found.export, Path(out), app)
         elif is_traced and data:
             from fl_lab.results.exports import inputs
 

@@ -284,7 +284,7 @@ class Federation:
         self.fleet.idle(client.name)
 
     def _check_model(self, caller: Caller, manifest: Manifest) -> None:
-        """Refuses a client whose model is not the run's, or whose frozen tensors are yet to come."""
+        """Refuses a client whose model is not the run's, or who must wait for frozen tensors."""
         state, frozen = self.state, self._frozen
         difference = state.manifest and state.manifest.difference(manifest)
         lacking = frozen.lacking(frozen.differing(manifest.built))

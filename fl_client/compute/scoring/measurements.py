@@ -18,14 +18,14 @@ class Measurements:
         self._centre, self._unit = model.label_mean or 0, model.label_std or 1
 
     def loss(self, output: Any, target: Any) -> Tensor:
-        """Returns the mean squared error in units of `model.label_std`, so that one rate suits all."""
+        """Returns the mean squared error in units of `model.label_std`, so one rate suits all."""
         predicted = _one_for_each(output, target)
         if predicted is None:
             raise TaskError(
                 "the default loss of a regression takes one output for each target; change the "
                 "model's last layer, or give the app a loss"
             )
-        return ((predicted - target) / self._unit).square().mean()
+        return torch.square((predicted - target) / self._unit).mean()
 
     def parts(self, output: Any, target: Any) -> dict[str, Tensor]:
         """Returns, for each target, the values whose means give the metrics."""

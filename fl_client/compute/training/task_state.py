@@ -1,4 +1,4 @@
-"""Stores `task.state`, the dict that an app keeps for one client, among that client's own tensors."""
+"""Stores `task.state`, which an app keeps for one client, among that client's own tensors."""
 
 import io
 from collections import Counter, OrderedDict

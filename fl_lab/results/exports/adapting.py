@@ -1,7 +1,7 @@
 """`fedkeel adapt`: gives an export a new site's normalisation statistics, where that is safe.
 
-A site's statistics differ from the federation's if its inputs do, which adapting corrects. They also
-differ if it holds only some of the classes, and adapting then erases what sets those apart.
+A site's statistics differ from the federation's if its inputs do, which adapting corrects. They
+also differ if it holds only some of the classes, and adapting then erases what sets those apart.
 """
 
 from pathlib import Path
