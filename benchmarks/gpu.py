@@ -20,6 +20,7 @@ from benchmarks.figures import in_turns, ratios, shown
 from fedkeel import App, UserError
 from fedkeel.settings.config_file import load
 from fl_client.compute import devices
+from fl_client.compute.torch_settings import configure
 from fl_client.compute.trainer import Job, Trainer
 from fl_lab.local.demo import write_sample
 from fl_lab.local.plan import make_plan
@@ -41,7 +42,7 @@ def resnet_task(device, data, small):
     model = "model.name=resnet18", f"model.image_size={size}", "training.batch_size=32"
     fleet = "simulation.clients=2", "simulation.concentration=1000", "round.clients=2"
     plan = make_plan(load(training.FILE, [*data, *model, *fleet, "round.deterministic=false"]))
-    devices.configure(plan.config, device, None)
+    configure(plan.config, device, None)
     own = plan.data(plan.shares[0]).checked()
     trainer = Trainer(plan.config, App(), device)
     job = Job("c", 0, trainer.slot.first_weights(), {}, *own[:2], threading.Event())

@@ -1,9 +1,9 @@
 """Choosing where a client computes."""
 
 import math
-import os
 import random
 import re
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -12,7 +12,8 @@ import structlog
 import torch
 
 from fedkeel.errors import UserError
-from fedkeel.settings.config import Recipe
+from fedkeel.process import machine
+from fl_client.compute.torch_settings import configure as configure
 
 log = structlog.get_logger()
 
@@ -31,36 +32,76 @@ def choose_device(name: str, turn: int = 0) -> torch.device:
     """Returns the device that --device names.
 
     With "auto" it is the first GPU that works, counting from number `turn`, so that the processes
-    of a local run spread over the GPUs.
+    of a local run spread over the GPUs. It is the CPU only on a machine with no GPU.
     """
     name = name.strip().lower()
     if not re.fullmatch(r"auto|cpu|mps|cuda(:[0-9]{1,3})?", name):
         raise UserError(f"--device {name!r} is not known; use auto, cpu, mps or cuda:N")
-    if name == "cpu":
+    if name == "cpu" or (name == "auto" and machine.gpus_are_hidden()):
         return torch.device("cpu")
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if name == "auto":
-        gpus = [torch.device("cuda", (turn + step) % count) for step in range(count)]
-        if torch.backends.mps.is_available():
-            gpus.append(torch.device("mps"))
-        for gpu in gpus:
-            if (why := _fault(gpu)) is None:
-                return gpu
-            log.warning("GPU passed over, since it cannot compute", device=str(gpu), why=why)
-        return torch.device("cpu")
+        return _first_that_works(_gpus(turn))
     if name == "mps" and not torch.backends.mps.is_available():
         raise UserError("--device mps is not there: PyTorch finds no Apple GPU; use --device cpu")
-    index = int(name.partition(":")[2] or 0)
-    if name != "mps" and index >= count:
+    index, count = int(name.partition(":")[2] or 0), _cuda_count()
+    # If PyTorch finds none of the machine's GPUs, the test kernel's error says why.
+    is_unfound = not count and machine.has_nvidia_gpu()
+    if name != "mps" and index >= count and not is_unfound:
         cure = f"use cuda:0 to cuda:{count - 1}" if count else "use --device cpu"
         raise UserError(f"--device {name} is not there: PyTorch finds {count} CUDA devices; {cure}")
     device = torch.device("mps") if name == "mps" else torch.device("cuda", index)
     if why := _fault(device):
-        raise UserError(
-            f"--device {name} cannot compute ({why}); install a build of PyTorch for this GPU "
-            "and its driver, or use --device cpu"
-        )
+        raise UserError(f"--device {name} cannot compute ({why}); {_cure(why)}")
     return device
+
+
+def count_gpus(name: str) -> int:
+    """Returns how many GPUs the processes that are given this --device spread over."""
+    # No kernel is tried on them, since this process would then hold memory there.
+    if name.strip().lower() == "auto" and (count := _cuda_count()):
+        return count
+    return int(choose_device(name).type != "cpu")
+
+
+def _cuda_count() -> int:
+    with warnings.catch_warnings(action="ignore"):  # The test kernel's error says the same.
+        return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def _gpus(turn: int) -> list[torch.device]:
+    """Returns the machine's GPUs, also one that PyTorch does not find."""
+    has_one = machine.has_nvidia_gpu() or (bool(torch.version.hip) and machine.has_amd_gpu())
+    count = _cuda_count() or int(has_one)
+    gpus = [torch.device("cuda", (turn + step) % count) for step in range(count)]
+    mps = torch.backends.mps
+    if mps.is_available() or (machine.has_apple_gpu() and not mps.is_built()):
+        gpus.append(torch.device("mps"))
+    return gpus
+
+
+def _first_that_works(gpus: list[torch.device]) -> torch.device:
+    faults: dict[torch.device, str] = {}
+    for gpu in gpus:
+        if (why := _fault(gpu)) is None:
+            for other, why in faults.items():
+                log.warning("GPU passed over, since it cannot compute", device=str(other), why=why)
+            return gpu
+        faults[gpu] = why
+    if faults:
+        why = faults[gpus[0]]
+        raise UserError(
+            f"this machine has a GPU, but {gpus[0]} cannot compute ({why}); {_cure(why)}"
+        )
+    return torch.device("cpu")
+
+
+def _cure(why: str) -> str:
+    if "out of memory" in why or "busy" in why:
+        return "end the other programs on that GPU, or use --device cpu"
+    return (
+        f"install a driver and a build of PyTorch that suit this GPU ({torch.__version__} is "
+        "installed), or use --device cpu"
+    )
 
 
 def _try_kernel(device: torch.device) -> None:
@@ -95,24 +136,12 @@ def describe_device(device: torch.device) -> str:
     return str(device)
 
 
-def configure(recipe: Recipe, device: torch.device, threads: int | None) -> None:
-    """Set up the thread that will compute."""
+def release_memory(device: torch.device) -> None:
+    """Gives back the GPU memory that PyTorch keeps for later tensors."""
     if device.type == "cuda":
-        torch.cuda.set_device(device)
-        # PyTorch's default rounds the inputs of float32 convolutions to ten bits.
-        torch.backends.cudnn.allow_tf32 = False
-        if recipe.training.cuda_graphs:  # The default stream cannot be recorded.
-            torch.cuda.set_stream(torch.cuda.Stream(device))
-    if recipe.round.deterministic:
-        threads = 1  # The order of a sum depends on how many threads share it.
-        if device.type == "cuda":
-            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-            torch.backends.cudnn.benchmark = False
-            torch.use_deterministic_algorithms(True)
-    elif threads is None and not recipe.training.worth_threads:
-        threads = 1
-    if threads:
-        torch.set_num_threads(threads)
+        torch.cuda.empty_cache()
+    elif device.type == "mps":
+        torch.mps.empty_cache()
 
 
 def gpu_readings(device: torch.device) -> dict[str, Callable[[], float]]:
@@ -134,14 +163,30 @@ def gpu_readings(device: torch.device) -> dict[str, Callable[[], float]]:
 def memory_advice(error: BaseException, device: torch.device) -> str | None:
     """Returns advice if `error` says that memory ran out, and otherwise None."""
     # Only CUDA's error has a type of its own.
-    signs = ("can't allocate memory", "out of memory")
-    said = isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
-    if not (said or isinstance(error, MemoryError | torch.OutOfMemoryError)):
+    said = str(error) if isinstance(error, RuntimeError) else ""
+    if isinstance(error, MemoryError) or "can't allocate memory" in said:
+        device = torch.device("cpu")
+    elif not ("out of memory" in said or isinstance(error, torch.OutOfMemoryError)):
         return None
+    if device.type == "cuda" and (held := _held_by_others(device)):
+        return (
+            f"{device} ran out of memory, and other processes hold {held}; end them, use another "
+            "--device or, on one machine, lower simulation.processes"
+        )
     return (
         f"{device} ran out of memory; free some there or, in a new run, lower training.batch_size, "
         'training.pass_batch_size or model.image_size, or set training.precision = "bfloat16"'
     )
+
+
+def _held_by_others(device: torch.device) -> str | None:
+    """Describes the memory that other processes hold on a GPU, if that is most of it."""
+    try:
+        free, total = torch.cuda.mem_get_info(device)
+    except RuntimeError:  # There is no room even to ask.
+        return None
+    others = total - free - torch.cuda.memory_reserved(device)
+    return f"about {others / 1e9:.1f} of its {total / 1e9:.1f} GB" if others > total / 2 else None
 
 
 def determinism_advice(error: BaseException) -> str | None:

@@ -11,7 +11,8 @@ import torch
 from fedkeel.app import App
 from fedkeel.settings.config import Recipe
 from fl_client import watchdog
-from fl_client.compute.devices import configure, own_randomness
+from fl_client.compute.devices import own_randomness
+from fl_client.compute.torch_settings import configure, follow_apps_precision
 from fl_client.compute.trainer import Trainer
 
 Result = TypeVar("Result")
@@ -53,6 +54,7 @@ class TrainerPool:
             with watchdog.unwatched():
                 stack.enter_context(self._turn)
                 trainer = self._free.pop() if self._free else self._make()
+                follow_apps_precision()
             try:
                 return work(trainer)
             finally:

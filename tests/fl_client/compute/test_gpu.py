@@ -15,6 +15,7 @@ from fedkeel import App
 from fedkeel.methods.norms import NORMS
 from fedkeel.methods.objectives import OBJECTIVES
 from fl_client.compute import devices
+from fl_client.compute.torch_settings import configure
 from fl_client.compute.trainer import Trainer
 from tests.fl_client.compute.test_trainer import job, make
 from tests.support.daemons import digests, history, succeeds
@@ -32,7 +33,7 @@ def device():
     """Set up as a client does it. The settings are the process's, so they are put back."""
     with torch.backends.cudnn.flags(enabled=True):
         chosen = devices.choose_device(NAME)
-        devices.configure(make()[0], chosen, torch.get_num_threads())
+        configure(make()[0], chosen, torch.get_num_threads())
         yield chosen
 
 
@@ -101,7 +102,7 @@ def test_cuda_graphs_give_what_plain_steps_do(device, images, norm, precision):
     def update(recorded):
         settings = {"steps": 8, "cuda_graphs": recorded, "precision": precision}
         config, trainer = make(norm, device=device, **settings)
-        devices.configure(config, device, None)
+        configure(config, device, None)
         assert trainer.replays == (recorded and device.type == "cuda")
         changes = trainer.train(job(trainer, images)).update
         return np.concatenate([v.ravel() for k, v in changes.items() if k.startswith("delta/")])

@@ -26,6 +26,7 @@ from fl_client.compute.placement import placed_loss
 from fl_client.compute.trainer import Job, Trainer
 from fl_client.data.datasets import Examples
 from tests.support.in_process import InProcessRun, same
+from tests.support.machine import pretend
 from tests.support.scoring import Passing, scorer
 
 CPU, META, CUDA = map(torch.device, ("cpu", "meta", "cuda:0"))
@@ -219,9 +220,10 @@ def test_each_device_gets_the_pooling_and_layout_that_are_right_there(
 
 
 @pytest.fixture
-def broken(monkeypatch):
+def broken(monkeypatch, tmp_path):
     """Two CUDA devices. Those whose numbers are put in this set run no kernel."""
     numbers = set()
+    pretend(monkeypatch, tmp_path, {})
 
     def kernel(device):
         if device.index in numbers:
@@ -242,8 +244,45 @@ def test_a_gpu_that_runs_no_kernel_is_passed_over_or_refused(broken):
     with pytest.raises(UserError, match=r"cuda cannot compute \(CUDA error: no kernel image"):
         devices.choose_device("cuda")
     broken.add(1)
-    with capture_logs():
+    with pytest.raises(UserError, match=r"has a GPU, but cuda:0 .*no kernel image.*--device cpu"):
+        devices.choose_device("auto")
+    assert devices.choose_device("cpu") == CPU
+
+
+@pytest.mark.skipif(torch.accelerator.is_available(), reason="PyTorch must find no GPU")
+def test_a_gpu_that_pytorch_does_not_find_stops_the_client(monkeypatch, tmp_path):
+    pretend(monkeypatch, tmp_path, {"dev/kfd": ""})  # As any AMD processor with graphics has.
+    assert devices.choose_device("auto") == CPU
+    pretend(monkeypatch, tmp_path, {"dev/nvidia0": ""})
+    for name in ("auto", "cuda"):
+        with pytest.raises(UserError, match=r"cannot compute \(.*(driver|CUDA).*--device cpu"):
+            devices.choose_device(name)
+    for hidden in ("", "-1"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", hidden)
         assert devices.choose_device("auto") == CPU
+
+
+@pytest.mark.parametrize(
+    ("error", "own_gb", "advice"),
+    [
+        (torch.OutOfMemoryError(), 15, "cuda:0 ran out of memory; free some there or"),
+        (torch.OutOfMemoryError(), 1, "other processes hold about 15.0 of its 16.0 GB; end them"),
+        (RuntimeError("DefaultCPUAllocator: can't allocate memory"), 1, "cpu ran out of memory;"),
+    ],
+)
+def test_advice_on_memory_names_who_has_filled_it(error, own_gb, advice, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (0, 16 * 10**9))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: own_gb * 10**9)
+    assert advice in devices.memory_advice(error, CUDA)
+
+
+def test_each_kind_of_gpu_has_its_cache_freed(monkeypatch):
+    freed = []
+    for kind in ("cuda", "mps"):
+        monkeypatch.setattr(getattr(torch, kind), "empty_cache", partial(freed.append, kind))
+    for kind in ("cpu", "mps", "cuda"):
+        devices.release_memory(torch.device(kind))
+    assert freed == ["mps", "cuda"]
 
 
 def test_an_error_lasts_if_no_kernel_runs_after_it(broken):
@@ -251,13 +290,6 @@ def test_an_error_lasts_if_no_kernel_runs_after_it(broken):
     assert devices.lasting_fault(error, CUDA) is None
     broken.add(0)
     assert devices.lasting_fault(error, CUDA) == "CUDA error: no kernel image is available"
-
-
-def test_float32_convolutions_are_not_rounded_to_tf32(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):
-        devices.configure(recipe(), CUDA, torch.get_num_threads())
-        assert torch.backends.cudnn.conv.fp32_precision != "tf32"
 
 
 def test_an_operation_with_no_deterministic_form_gets_advice():
