@@ -14,6 +14,7 @@ from blake3 import blake3
 from fedkeel.app import App
 from fedkeel.errors import UserError
 from fedkeel.privacy.shares import FEWEST_MEMBERS
+from fedkeel.process.machine import cores as cores
 from fedkeel.protocol.tasks import MAX_NAME, is_client_name
 from fedkeel.settings.config import Config
 from fedkeel.settings.config_file import validate
@@ -27,11 +28,6 @@ from fl_lab.local.shares import Share
 
 EVALUATOR = "evaluator"
 _NO_DATA = Path(os.devnull)  # What an app's data function gets if `simulation.data` is not set.
-_LONG_ROUND = 500  # Training steps, summed over the cohort.
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @dataclass(frozen=True)
@@ -74,30 +70,10 @@ class Plan:
             _hash_folder(hasher, folder, whole, self.app)
         return hasher.hexdigest()
 
-    def processes(self, cpus: int) -> int:
-        """Returns how many client processes to start on one machine."""
-        return min(self.config.simulation.processes or self._process_count(cpus), len(self.shares))
-
     def client_groups(self, count: int) -> list[list[Share]]:
         """Returns the clients of each of `count` processes, so that all have about as much data."""
         ordered = sorted(self.shares, key=lambda share: -len(share.train))
         return [ordered[index::count] for index in range(count)]
-
-    def _process_count(self, cpus: int) -> int:
-        """Returns how many client processes to start: usually one for each core.
-
-        A cohort falls unevenly on the processes, so a long round leaves a core idle for a quarter
-        of its time. With twice as many processes, the operating system evens the work out.
-        """
-        config, cohort = self.config, self.config.round.cohort
-        samples = sum(len(share.train) for share in self.shares) / len(self.shares)
-        steps = config.training.steps or samples / config.training.batch_size
-        light = config.model.built_in and config.model.built_in.light
-        long_round = cohort * steps >= _LONG_ROUND
-        many_clients_per_core = 1 < cpus <= cohort / 4
-        if light and long_round and many_clients_per_core:
-            return 2 * cpus
-        return min(cpus, cohort)
 
 
 def _hash_folder(hasher: blake3, folder: Path, whole: Splits, app: App) -> None:

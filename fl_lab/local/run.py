@@ -12,12 +12,13 @@ import tomli_w
 
 from fedkeel.errors import UserError
 from fedkeel.process.disk import claim, reading_json, replace_file, write_json
+from fedkeel.process.machine import cores
 from fedkeel.settings.config import Config
-from fl_client.interface import check_device
 from fl_client.interface.stored import has_finished
 from fl_lab.local.apps.packed import DIGEST_PREFIX
 from fl_lab.local.cluster.placement import Cluster, RayHost
-from fl_lab.local.plan import Plan, cores
+from fl_lab.local.parallelism import client_processes, usable_gpus
+from fl_lab.local.plan import Plan
 from fl_lab.local.processes import Child, ChildRefused
 from fl_lab.local.progress import Bar, RunProgress
 from fl_lab.local.stored_plan import plan_for
@@ -56,8 +57,10 @@ def run_plan(
 ) -> Version:
     """Does the same as `run`, for a plan that is already made."""
     server_side.check_first_weights(plan.config)
-    if not resources.cluster:
-        check_device(resources.device)
+    if resources.cluster:
+        processes = resources.cluster.processes(plan)
+    else:
+        processes = client_processes(plan, resources.cpus, usable_gpus(resources.device))
     with claim(out):
         digests = {"data": plan.fingerprint(), "app": plan.app_digest}
         fresh = _starts_afresh(out, plan, digests)
@@ -65,7 +68,7 @@ def run_plan(
             if not _finished(out, plan) or _is_ranked_otherwise(out, plan.config):
                 write_json(out / _RUN_FILE, FORMAT, digests)
                 try:
-                    _supervise(plan, out, resources, metrics)
+                    _supervise(plan, out, resources, processes, metrics)
                 except ChildRefused:
                     if fresh and not _progress(out, plan.config).started:
                         _remove_run(out)  # Bad input leaves nothing behind.
@@ -158,12 +161,12 @@ def _finished(out: Path, plan: Plan) -> bool:
     return all(has_finished(out / CLIENTS / share.name, share.name) for share in plan.shares)
 
 
-def _supervise(plan: Plan, out: Path, resources: Resources, metrics: str | None) -> None:
+def _supervise(
+    plan: Plan, out: Path, resources: Resources, processes: int, metrics: str | None
+) -> None:
     """Starts the server and client processes, and stops them when the run ends or fails."""
     config, cluster = plan.config, resources.cluster
-    groups = plan.client_groups(
-        cluster.processes(plan) if cluster else plan.processes(resources.cpus)
-    )
+    groups = plan.client_groups(processes)
     settings = config.model_dump(exclude_unset=True)
     replace_file(out / _SETTINGS, tomli_w.dumps(settings).encode(errors="replace"))
     (out / _LOGS).mkdir(exist_ok=True)

@@ -89,14 +89,25 @@ def within_allotment(arguments: Arguments, gpus: float) -> Arguments:
     return arguments
 
 
+def gpus_for_a_cell(options: Options, offers: list[dict[str, float]], device: str) -> float:
+    """Returns `sweep.gpus` or, if that is not set, one GPU wherever a cell can have one."""
+    if "gpus" in options.model_fields_set or device == "cpu":
+        return options.gpus
+    return int(device.startswith("cuda") or _fits(offers, options.cpus, 1))
+
+
+def _fits(offers: list[dict[str, float]], cpus: int, gpus: float) -> bool:
+    return any(node.get("CPU", 0) >= cpus and node.get("GPU", 0) >= gpus for node in offers)
+
+
 @contextmanager
-def on_ray(address: str, options: Options) -> Iterator[Submit]:
+def on_ray(address: str, options: Options, device: str = "auto") -> Iterator[Submit]:
     """Yields a function that submits a cell to Ray. The nodes need no shared disk."""
     with joined(address) as offers:
         import ray
 
-        cpus, gpus = options.cpus, options.gpus
-        if not any(o.get("CPU", 0) >= cpus and o.get("GPU", 0) >= gpus for o in offers):
+        cpus, gpus = options.cpus, gpus_for_a_cell(options, offers, device)
+        if not _fits(offers, cpus, gpus):
             print(f"Waiting for a node with {cpus} CPUs and {gpus:g} GPUs.", file=sys.stderr)
         task = ray.remote(num_cpus=cpus, num_gpus=gpus, max_retries=NODE_LOSSES)(_run_in_child)
         yield lambda arguments: task.remote(within_allotment(arguments, gpus)).future()

@@ -15,6 +15,7 @@ import structlog
 from fedkeel.errors import UserError
 from fl_lab.local.cluster.joining import NODE_LOSSES, joined
 from fl_lab.local.cluster.keeper import Keeper
+from fl_lab.local.parallelism import processes_for_a_gpu
 from fl_lab.local.plan import Plan, folder_digest
 from fl_lab.local.processes import ChildRefused
 from fl_server.interface.local import throwaway_credentials
@@ -32,31 +33,48 @@ class Cluster:
     gpus_each: float | None
     device: str
 
-    def _total(self, resource: str) -> int:
-        return int(sum(node.get(resource, 0) for node in self.nodes))
+    @property
+    def _uses_gpus(self) -> bool:
+        if self.gpus_each is not None:
+            return self.gpus_each > 0
+        return self.device != "cpu" and self._room(1) > 0
+
+    def _room(self, on_a_gpu: float | None) -> int:
+        """Returns how many processes fit, with this many on each GPU, or with no GPU.
+
+        A process needs its CPU and its GPU on one node.
+        """
+        room = 0
+        for node in self.nodes:
+            cpus, gpus = int(node.get("CPU", 0)), int(node.get("GPU", 0))
+            room += cpus if on_a_gpu is None else int(min(cpus, gpus and gpus * on_a_gpu))
+        return room
 
     def processes(self, plan: Plan) -> int:
         """Returns how many client processes to start. All must run at once."""
-        room = self._total("CPU")
         if self.gpus_each:
-            room = min(room, self._total("GPU") * math.floor(1 / self.gpus_each))
+            room = usual = self._room(math.floor(1 / self.gpus_each))
+        elif self._uses_gpus:
+            room, usual = self._room(math.inf), self._room(processes_for_a_gpu(plan.config))
+        else:
+            room = usual = self._room(None)
         if not room:
-            lacks = "GPU" if self._total("CPU") else "CPU"
+            lacks = "GPU on a node with a CPU" if self._room(None) else "CPU"
             raise UserError(f"the Ray cluster has no {lacks}; start a node that has one")
         wanted = plan.config.simulation.processes
         if wanted and wanted > room:
             raise UserError(
                 f"simulation.processes is {wanted}, but the cluster has room for {room}; lower it"
             )
-        return min(wanted or min(room, plan.config.round.cohort), len(plan.shares))
+        return min(wanted or min(usual, plan.config.round.cohort), len(plan.shares))
 
     def gpu_share(self, processes: int) -> float:
-        """Returns the part of a GPU for each process. By default they share all GPUs evenly."""
-        if self.gpus_each is not None:
-            return self.gpus_each
-        gpus = 0 if self.device == "cpu" else self._total("GPU")
+        """Returns the part of a GPU for each process: by default, the largest at which all fit."""
+        if self.gpus_each is not None or not self._uses_gpus:
+            return self.gpus_each or 0
+        on_a_gpu = next(n for n in range(1, processes + 1) if self._room(n) >= processes)
         # Ray counts in ten-thousandths, and would round a third up.
-        return math.floor(1e4 / math.ceil(processes / gpus)) / 1e4 if gpus else 0
+        return math.floor(1e4 / on_a_gpu) / 1e4
 
     @contextmanager
     def hosting(
