@@ -15,12 +15,18 @@ _CONNECT_S = 10
 
 @contextmanager
 def joined(address: str) -> Iterator[list[dict[str, float]]]:
-    """Stays in the cluster during the block. Yields the resources of each of its nodes."""
+    """Stays in the cluster during the block. Yields the resources of each of its nodes.
+
+    It never starts a head, since a head asks cloud metadata addresses what it runs on.
+    """
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     try:
         import ray
     except ImportError:
         raise UserError("--ray needs Ray; install Fedkeel with the extra [ray]") from None
+    # Ray would read this itself, and take "local" as an order to start a head.
+    if address == "auto":
+        address = os.environ.get("RAY_ADDRESS") or address
     try:
         if address != "auto":  # Ray itself would go on dialling for minutes.
             head = Address.parse(address.removeprefix("ray://"), "--ray")

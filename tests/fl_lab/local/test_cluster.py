@@ -12,27 +12,39 @@ from types import SimpleNamespace
 import pytest
 
 from fedkeel import UserError
+from fedkeel.settings.config_file import validate
 from fl_lab.local.cluster.keeper import Keeper
 from fl_lab.local.cluster.placement import Cluster
-from tests.support import toy
 from tests.support.daemons import BIN, complaint, digests, history, wait_until, write_config
-from tests.support.ray_cluster import kill_node, start_node
+from tests.support.ray_cluster import kill_node, quiet_settings, start_node
 
 HEAD, OTHER = "10.9.0.1", "10.9.0.2"
 TWO_NODES = [{"CPU": 8, "GPU": 1}, {"CPU": 4, "GPU": 2}]
 
 
-def plan_of(**simulation):
-    return SimpleNamespace(config=toy.config(simulation=simulation), shares=range(100))
+def plan_of(model="simple-cnn", **simulation):
+    config = validate({"model": {"name": model}, "simulation": simulation}, "the test")
+    return SimpleNamespace(config=config, shares=range(100))
 
 
 @pytest.mark.parametrize(
-    ("gpus", "device", "processes", "share"),
-    [(None, "auto", 10, 0.25), (None, "cpu", 10, 0), (0, "auto", 10, 0), (0.4, "auto", 6, 0.4)],
+    ("nodes", "gpus", "device", "plan", "processes", "share"),
+    [
+        (TWO_NODES, None, "auto", plan_of(), 8, 0.25),
+        (TWO_NODES, None, "auto", plan_of("resnet50"), 3, 1),
+        (TWO_NODES, None, "auto", plan_of(processes=10), 10, 0.1666),
+        (TWO_NODES, None, "cpu", plan_of(), 10, 0),
+        (TWO_NODES, 0, "auto", plan_of(), 10, 0),
+        (TWO_NODES, 0.4, "auto", plan_of(), 6, 0.4),
+        # The first node's CPUs are of no use to a process that needs a GPU.
+        ([{"CPU": 32}, {"CPU": 2, "GPU": 4}], None, "auto", plan_of(), 2, 1),
+        ([{"CPU": 32}, {"CPU": 2, "GPU": 4}], 0.5, "auto", plan_of(), 2, 0.5),
+        ([{"CPU": 1.5}, {"CPU": 1.5}], None, "auto", plan_of(), 2, 0),
+    ],
 )
-def test_all_processes_fit_the_cluster_at_once(gpus, device, processes, share):
-    cluster = Cluster(TWO_NODES, gpus, device)
-    assert cluster.processes(plan_of()) == processes
+def test_all_processes_fit_the_cluster_at_once(nodes, gpus, device, plan, processes, share):
+    cluster = Cluster(nodes, gpus, device)
+    assert cluster.processes(plan) == processes
     assert cluster.gpu_share(processes) == share
 
 
@@ -40,7 +52,7 @@ def test_what_cannot_fit_is_refused(tmp_path):
     with pytest.raises(UserError, match="room for 12"):
         Cluster(TWO_NODES, None, "auto").processes(plan_of(processes=13))
     with pytest.raises(UserError, match="has no GPU"):
-        Cluster([{"CPU": 2}], 0.5, "auto").processes(plan_of())
+        Cluster([{"CPU": 2}, {"GPU": 1}], 0.5, "auto").processes(plan_of())
     run = "run", write_config(tmp_path / "f.toml"), "--out", tmp_path / "out"
     assert "--gpus goes with --ray" in complaint(*run, "--gpus", "0.5")
     assert "from 0.001 to 1" in complaint(*run, "--ray", "auto", "--gpus", "nan")
@@ -74,7 +86,7 @@ def hosts():
     spaces = [f"fk{os.getpid()}{name}" for name in ("head", "other")]
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())  # Short: it holds sockets.
-        settings = "RAY_USAGE_STATS_ENABLED=0", f"RAY_TMPDIR={folder}", f"TMPDIR={folder}"
+        settings = *quiet_settings(folder), f"RAY_TMPDIR={folder}", f"TMPDIR={folder}"
         settings += "RAY_AUTH_MODE=token", f"RAY_AUTH_TOKEN={secrets.token_hex(16)}"
         for space in spaces:
             ip("netns", "add", space)

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from tests.support.daemons import BIN, wait_until, write_config
-from tests.support.ray_cluster import kill_node, start_node
+from tests.support.ray_cluster import kill_node, quiet_settings, start_node
 
 pytestmark = pytest.mark.network
 
@@ -26,7 +26,7 @@ def inside():
     try:
         subprocess.run(["ip", "-n", space, "link", "set", "lo", "up"], check=True)
         with tempfile.TemporaryDirectory() as folder:  # Short, since it will hold sockets.
-            settings = "RAY_USAGE_STATS_ENABLED=0", f"RAY_TMPDIR={folder}"
+            settings = *quiet_settings(folder), f"RAY_TMPDIR={folder}"
             settings += "RAY_AUTH_MODE=token", f"RAY_AUTH_TOKEN={secrets.token_hex(16)}"
             yield "ip", "netns", "exec", space, "env", *settings
             for pid in subprocess.check_output(["ip", "netns", "pids", space]).split():
