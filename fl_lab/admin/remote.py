@@ -49,7 +49,7 @@ class Remote:
 
     def _dial(self) -> tuple[grpc.Channel, Any]:
         """Returns a new channel, and the metadata for its calls."""
-        options: list[tuple[str, int | str]] = [*transport.CLIENT_OPTIONS]
+        options: list[tuple[str, int | str]] = [*transport.OPERATOR_OPTIONS]
         if self._file is None or self._file.server.is_loopback:
             options.append(("grpc.enable_http_proxy", 0))
         if self._file:

@@ -59,6 +59,13 @@ CLIENT_OPTIONS = [
     *_KEEPALIVE,
     ("grpc.use_local_subchannel_pool", 1),  # Each channel is a connection of its own.
 ]
+# For an operator's connection. A stream has no deadline, so only pings notice a dead link. Their
+# answers may queue behind a backup's data, so they get as long as on a connection for transfers.
+OPERATOR_OPTIONS = [
+    *CLIENT_OPTIONS,
+    ("grpc.keepalive_time_ms", 1000 * min(PING_S)),
+    ("grpc.http2.ping_timeout_ms", 60_000),
+]
 # For a client's control connection. Its messages are small, so a ping is answered promptly.
 CONTROL_OPTIONS = [("grpc.http2.ping_timeout_ms", 18_000)]
 # For its connection for transfers, which is closed between tasks.
