@@ -9,6 +9,7 @@ from datetime import datetime
 from fedkeel.errors import UserError
 from fl_client.terms import condition
 from fl_client.terms.condition import Objection
+from fl_client.terms.time_zone import check_time_zone
 from fl_client.terms.window import Window
 
 LOOK_S = 1.0  # Between looks at the clock.
@@ -32,6 +33,8 @@ class Availability:
         if only_if is not None and (not only_if.strip() or "\0" in only_if):
             raise UserError("--only-if holds no command; give one, or leave it out")
         self._window = None if window is None else Window.parse(window)
+        if self._window and local_time is _local_time:
+            check_time_zone()
         self.command = only_if
         self._local_time = local_time
         self._answer: Objection | None = None

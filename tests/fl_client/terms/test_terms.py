@@ -1,6 +1,8 @@
 """Hours, the owner's command and bandwidth caps, each without a server."""
 
 import asyncio
+import re
+import time
 from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo
 
@@ -16,6 +18,8 @@ from fl_client.terms.availability import Availability
 from fl_client.terms.rates import parse_rate
 from fl_client.terms.window import Window
 from tests.support.daemons import wait_until
+from tests.support.machine import pretend
+from tests.support.paths import ROOT
 
 
 @pytest.mark.parametrize(
@@ -77,6 +81,58 @@ def test_a_hanging_command_is_killed_with_its_children(tmp_path, monkeypatch):
             return True
 
     wait_until(has_ended, "the child's end", timeout=30)
+
+
+@pytest.mark.parametrize(
+    ("files", "system_zone", "tz", "refusal"),
+    [
+        ({".dockerenv": ""}, "UTC", "", "this container has no time zone"),
+        ({".dockerenv": ""}, "CET", "", None),  # The host's /etc/localtime is mounted.
+        ({".dockerenv": ""}, "UTC", "UTC", None),
+        ({".dockerenv": ""}, "UTC", "Europe/Berlin", None),
+        ({".dockerenv": ""}, "UTC", "CET-1CEST,M3.5.0,M10.5.0/3", None),
+        ({}, "UTC", "", None),
+        ({}, "UTC", "Europe/Munich", "does not know the zone 'Europe/Munich'"),
+    ],
+)
+def test_a_window_is_never_read_in_utc_by_accident(
+    files, system_zone, tz, refusal, monkeypatch, tmp_path
+):
+    pretend(monkeypatch, tmp_path, files)
+    monkeypatch.setenv("TZ", tz)
+    monkeypatch.setattr(time, "tzset", lambda: None)
+    monkeypatch.setattr(time, "tzname", (system_zone, system_zone))
+    assert Availability(only_if="true").command == "true"
+    if refusal:
+        with pytest.raises(UserError, match=refusal):
+            Availability("22:00-06:00")
+    else:
+        assert asyncio.run(Availability("00:00-24:00").objection()) is None
+
+
+@pytest.mark.parametrize(
+    ("program", "script", "works"),
+    [
+        ("on_ac_power", "exit 0", True),
+        ("on_ac_power", "exit 1", False),
+        ("on_ac_power", "exit 255", True),  # It knows of no power supply, as on most desktops.
+        ("on_ac_power", None, False),
+        ("nmcli", "echo 'no (guessed)'; echo; echo unknown", True),
+        ("nmcli", "echo no; echo; echo 'yes (guessed)'", False),
+        ("nmcli", "exit 8", False),  # NetworkManager is not running.
+        ("nmcli", None, False),
+    ],
+)
+def test_the_manuals_conditions(program, script, works, monkeypatch, tmp_path):
+    page = (ROOT / "docs" / "devices.md").read_text()
+    (command,) = set(re.findall(f"--only-if '(.*?{program}.*?)'", page))
+    if script:
+        (tmp_path / program).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / program).chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    objection = asyncio.run(condition.ask(command))
+    assert (objection is None) == works
+    assert bool(objection and objection.is_fault) == (script is None)
 
 
 def test_rates_are_read_in_bytes_or_bits():
