@@ -8,8 +8,12 @@ FLOWER := .venv/flower/bin/python
 QUICK := tests/common --ignore tests/common/privacy \
 	tests/fl_server/core tests/fl_server/aggregation/test_aggregation.py \
 	-k "not test_combinations and not test_tables and not test_models and not test_buffers"
+NEWEST := .venv/newest
+WITH_TORCH := tests/common/nn tests/fl_client/compute/test_trainer.py \
+	tests/fl_client/compute/test_placement.py tests/fl_client/compute/test_torch_settings.py \
+	tests/fl_lab/results/test_exports.py
 
-.PHONY: help demo bench bench-gpu test test-quick test-architectures test-gpu test-network test-deploy simulate lint format proto proto-check
+.PHONY: help demo bench bench-gpu test test-quick test-newest test-architectures test-gpu test-network test-deploy simulate lint format proto proto-check
 
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-19s %s\n", $$1, $$2}' Makefile
@@ -23,6 +27,9 @@ test: .venv/developing ## Run the tests
 test-quick: .venv/developing ## Test the cores, methods and settings, in under a minute
 	$(BIN)/pytest -q -n 2 --dist worksteal $(QUICK)
 	$(BIN)/python -m tests.simulation 0 20
+
+test-newest: $(NEWEST)/installed ## Test layers, training and exports on the newest PyTorch allowed
+	PYTHONPATH="$(abspath $(NEWEST))" $(BIN)/pytest -q -n 2 --dist worksteal $(WITH_TORCH)
 
 test-architectures: .venv/developing ## Take 35 real architectures through a run and an export
 	$(BIN)/pytest -n 2 -m '' tests/end_to_end/test_architectures.py tests/fl_client/compute/test_compiled.py
@@ -93,6 +100,12 @@ proto-check: .venv/proto/installed ## Lint the schema, and compare the stubs wit
 
 .venv/developing: .venv/installed
 	$(BIN)/python -m pip install --quiet --group dev
+	@touch $@
+
+# .venv keeps the PyTorch that it began with. This folder has the one that a new user gets.
+$(NEWEST)/installed: pyproject.toml | .venv/developing
+	rm -rf $(NEWEST)
+	$(BIN)/uv pip install --quiet --no-cache --python $(BIN)/python --target $(NEWEST) --group torch
 	@touch $@
 
 # The generator pins an old protobuf, so it lives apart from what the tests run on.
