@@ -21,20 +21,30 @@ EXPOSE 7070
 USER 10001
 ENTRYPOINT ["fl-server"]
 
-# PyPI's PyTorch for Linux brings its own CUDA libraries, and the runtime adds the driver.
-FROM base AS client-cuda
-RUN pip install /src
+# TORCH_INDEX is one of the indexes of PyTorch's builds that pytorch.org gives. Without it, the
+# build is PyPI's, which on Linux brings the libraries of CUDA 13.
+FROM base AS with-torch
+ARG TORCH_INDEX=""
+RUN pip install --group /src/pyproject.toml:torch ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} \
+    && pip install /src && install -d -o fedkeel /cache
+# Pretrained models and compiled kernels go here, since the root may be read-only.
+ENV XDG_CACHE_HOME=/cache TRITON_HOME=/cache CUDA_CACHE_PATH=/cache/cuda
+VOLUME /cache
+
+# CUDA 13 needs driver 580 and a GPU of 2018 or later. For older ones, use the index of CUDA 12.6.
+FROM with-torch AS client-cuda
 ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
-# Without a working GPU it exits, and does not train on the CPU.
+# GKE mounts the driver here, and does not tell the loader.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib PATH=$PATH:/usr/local/nvidia/bin
+# Some of PyTorch's kernels would need a C compiler at run time.
+ENV TORCH_DISABLE_NATIVE_JIT=1
+# It exits if it is given no GPU, and does not train on the CPU.
 ENV FEDKEEL_DEVICE=cuda
 USER 10001
 ENTRYPOINT ["fl-client"]
 
-# TORCH_INDEX is the index of PyTorch's CPU builds, which pytorch.org gives. They are a fifth of
-# the size. Without it this image still runs on any CPU, but holds the CUDA libraries too.
-FROM base AS client
-ARG TORCH_INDEX=""
-RUN pip install torch torchvision ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} && pip install /src
+# With the index of PyTorch's CPU builds, it is a fifth of the size.
+FROM with-torch AS client
 ENV FEDKEEL_DEVICE=cpu
 USER 10001
 ENTRYPOINT ["fl-client"]

@@ -30,6 +30,7 @@ x-device: &device
     FEDKEEL_METRICS: 0.0.0.0:9471
     FEDKEEL_STAY: "true"
     FEDKEEL_MODEL_OUT: /state/model.safetensors
+    TZ: ${TZ:-}  # FEDKEEL_WINDOW needs it.
 
 services:
   prepare:
@@ -52,15 +53,15 @@ services:
   north:
     <<: *device
     command: [north]
-    volumes: ["project:/work:ro", "north:/state"]
+    volumes: ["project:/work:ro", "north:/state", "cache:/cache"]
   south:
     <<: *device
     command: [south]
-    volumes: ["project:/work:ro", "south:/state"]
+    volumes: ["project:/work:ro", "south:/state", "cache:/cache"]
   east:
     <<: *device
     command: [east]
-    volumes: ["project:/work:ro", "east:/state"]
+    volumes: ["project:/work:ro", "east:/state", "cache:/cache"]
 
   prometheus:
     image: prom/prometheus:v3.5.0
@@ -74,9 +75,17 @@ services:
     ports: ["127.0.0.1:3000:3000"]
     environment:
       GF_AUTH_ANONYMOUS_ENABLED: "true"  # To view only.
+      # Grafana would otherwise call its makers' servers.
+      GF_ANALYTICS_REPORTING_ENABLED: "false"
+      GF_ANALYTICS_CHECK_FOR_UPDATES: "false"
+      GF_ANALYTICS_CHECK_FOR_PLUGIN_UPDATES: "false"
+      GF_PLUGINS_PREINSTALL_DISABLED: "true"
+      GF_PLUGINS_PUBLIC_KEY_RETRIEVAL_DISABLED: "true"
+      GF_NEWS_NEWS_FEED_ENABLED: "false"
+      GF_SECURITY_DISABLE_GRAVATAR: "true"
       GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/federation.json
     volumes:
       - ./grafana/provisioning:/etc/grafana/provisioning:ro
       - ./grafana/dashboards:/etc/grafana/dashboards:ro
 
-volumes: {project: {}, server: {}, north: {}, south: {}, east: {}, prometheus: {}}
+volumes: {project: {}, server: {}, north: {}, south: {}, east: {}, cache: {}, prometheus: {}}

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+import tomllib
 
 import kubernetes_validate
 import pytest
@@ -16,6 +17,18 @@ from tests.support.daemons import BIN, ENVIRONMENT, write_config
 from tests.support.paths import ROOT
 
 DEPLOY = ROOT / "deploy"
+
+
+def instructions(target):
+    """The text of one of the Dockerfile's stages, after that of the stages below it."""
+    text = (DEPLOY / "Dockerfile").read_text()
+    stage = re.search(rf"^FROM (\S+) AS {target}\n(.*?)(?=^FROM|\Z)", text, re.M | re.S)
+    return instructions(stage[1]) + stage[2] if stage else ""
+
+
+def variables_of(target):
+    lines = re.findall(r"^ENV (.*)", instructions(target), re.MULTILINE)
+    return dict(pair.split("=", 1) for line in lines for pair in line.split())
 
 
 def needs(program):
@@ -46,11 +59,9 @@ def test_a_server_takes_all_its_flags_from_the_environment(daemons, tmp_path, mo
     assert [server.metrics[f"fedkeel_{n}",] for n in ("rounds_planned", "cohort_target")] == [7, 3]
 
 
-def test_no_image_runs_as_root():
-    stages = re.split(r"^FROM base AS ", (DEPLOY / "Dockerfile").read_text(), flags=re.MULTILINE)[
-        1:
-    ]
-    assert [re.findall(r"^USER (.*)", stage, re.MULTILINE) for stage in stages] == [["10001"]] * 3
+@pytest.mark.parametrize("target", ["server", "client", "client-cuda"])
+def test_no_image_runs_as_root(target):
+    assert re.findall(r"^USER (.*)", instructions(target), re.MULTILINE) == ["10001"]
 
 
 @pytest.mark.parametrize("part", ["server", "device"])
@@ -68,10 +79,33 @@ def test_a_bad_rollout_can_be_mended_and_no_volume_of_the_users_is_changed(part)
     assert [claim.get("readOnly") for claim in claims] == ([True] if part == "device" else [])
 
 
-def test_the_gpu_image_requires_cuda():
-    stages = (DEPLOY / "Dockerfile").read_text().split("FROM base AS ")
-    (stage,) = (stage for stage in stages if stage.startswith("client-cuda\n"))
-    assert "\nENV FEDKEEL_DEVICE=cuda\n" in stage
+def test_the_gpu_image_requires_cuda_and_finds_the_driver_that_gke_mounts():
+    variables = variables_of("client-cuda")
+    assert variables["FEDKEEL_DEVICE"] == "cuda"
+    assert "/usr/local/nvidia/lib64" in variables["LD_LIBRARY_PATH"].split(":")
+
+
+@pytest.mark.parametrize("target", ["client", "client-cuda"])
+def test_an_image_keeps_the_pytorch_of_its_index(target):
+    assert re.search(r"pip install --group \S+:torch \$\{TORCH_INDEX", instructions(target))
+    # Under other bounds, installing Fedkeel could replace that build with PyPI's.
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    needed = [each for each in project["project"]["dependencies"] if each.startswith("torch")]
+    assert project["dependency-groups"]["torch"] == needed
+
+
+def test_every_client_can_write_to_its_caches():
+    for target in ("client", "client-cuda"):
+        assert variables_of(target)["XDG_CACHE_HOME"] == "/cache"
+        assert "install -d -o fedkeel /cache" in instructions(target)
+    services = yaml.safe_load((DEPLOY / "compose.yaml").read_text())["services"]
+    assert all("cache:/cache" in services[name]["volumes"] for name in ("north", "south", "east"))
+    manifest = yaml.safe_load((DEPLOY / "kubernetes" / "device" / "device.yaml").read_text())
+    (container,) = manifest["spec"]["template"]["spec"]["containers"]
+    assert {"name": "cache", "mountPath": "/cache"} in container["volumeMounts"]
+    unit = (DEPLOY / "systemd" / "fedkeel-client.service").read_text()
+    folder = re.search(r"^CacheDirectory=(.*)", unit, re.MULTILINE)[1]
+    assert f"Environment=XDG_CACHE_HOME=%C/{folder} " in unit
 
 
 @needs("kubectl")

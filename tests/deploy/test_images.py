@@ -31,7 +31,8 @@ def command_of(name, built, volumes, **variables):
             owner = (built.root_of(target) / place.partition(":")[0][1:]).stat()
             os.chown(folder, owner.st_uid, owner.st_gid)
         flags.append(f"--volume={folder}:{place}")
-    flags += [f"--env={k}={v}" for k, v in (service.get("environment", {}) | variables).items()]
+    variables = service.get("environment", {}) | {"TZ": "UTC"} | variables
+    flags += [f"--env={name}={value}" for name, value in variables.items()]
     flags += [f"--cap-drop={capability}" for capability in service.get("cap_drop", ())]
     start = service.get("entrypoint") or built.settings_of(target)["Entrypoint"]
     words = [word.replace("$$", "$") for word in (*start, *service.get("command", ()))]

@@ -32,6 +32,7 @@ spec:
             - {name: FEDKEEL_STAY, value: "true"}
             - {name: FEDKEEL_MODEL_OUT, value: /state/model.safetensors}
             - {name: FEDKEEL_LOG_FORMAT, value: json}
+            # With FEDKEEL_WINDOW, also set TZ, as in Europe/Berlin.
             - name: FEDKEEL_INVITATION
               valueFrom: {secretKeyRef: {name: fedkeel-invitation, key: invitation.txt}}
           ports:
@@ -47,10 +48,12 @@ spec:
           volumeMounts:
             - {name: state, mountPath: /state}
             - {name: data, mountPath: /data, readOnly: true}
+            - {name: cache, mountPath: /cache}
             - {name: tmp, mountPath: /tmp}
       volumes:
         # Yours, with the samples. Unless the claim is read-only, fsGroup changes its files' group.
         - {name: data, persistentVolumeClaim: {claimName: fedkeel-data, readOnly: true}}
+        - {name: cache, emptyDir: {}}
         - {name: tmp, emptyDir: {}}
   volumeClaimTemplates:
     - metadata: {name: state}
