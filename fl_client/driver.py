@@ -256,6 +256,7 @@ class Driver:
             federation=self.caller.federation,
             samples=request.samples,
             test_samples=request.test_samples,
+            validation_samples=request.validation_samples,
         )
 
     async def _submit(self, submit: core.Submit) -> Reason | None:

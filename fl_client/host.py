@@ -24,7 +24,7 @@ from fl_client import watchdog
 from fl_client.app_state.isolation import Isolation
 from fl_client.client_state import ClientState
 from fl_client.compute.building import holding_matters
-from fl_client.compute.devices import describe_device, gpu_readings
+from fl_client.compute.devices import describe_device, gpu_readings, release_memory
 from fl_client.compute.task_runner import TaskRunner
 from fl_client.compute.trainer_pool import TrainerPool
 from fl_client.connection.heartbeats import keep_beating
@@ -219,5 +219,4 @@ class _Host:
 
     def release(self) -> None:
         gc.collect()
-        if self._options.device.type == "cuda":
-            torch.cuda.empty_cache()
+        release_memory(self._options.device)

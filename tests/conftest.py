@@ -15,6 +15,7 @@ from tests.support.paths import ROOT, python_path  # noqa: E402
 # startup/sitecustomize.py says why. This comes before `daemons` copies the environment.
 gc.set_threshold(50_000)
 os.environ["PYTHONPATH"] = python_path(ROOT / "tests" / "support" / "startup")
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Some tests load ONNX Runtime themselves.
 
 from tests.support.daemons import Daemons  # noqa: E402
 

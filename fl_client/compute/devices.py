@@ -13,7 +13,6 @@ import torch
 
 from fedkeel.errors import UserError
 from fedkeel.process import machine
-from fl_client.compute.torch_settings import configure as configure
 
 log = structlog.get_logger()
 

@@ -3,21 +3,14 @@
 - This module loads a user's app, and reports errors in its code.
 - `stored` reads a client's state folder.
 - `data` reads a data folder, and `survey` takes the model's missing settings from several.
+- `gpus` counts the GPUs that clients would use.
 - `hosting` runs many clients in one process.
 - `models` builds, scores and runs a trained model.
 - `trial` does one client's tasks without a server, for `fedkeel check`.
 
-Only the last three import torch.
+Only the last four import torch.
 """
 
 from fl_client.apps import load_app, running, source_digest
 
-__all__ = ["check_device", "load_app", "running", "source_digest"]
-
-
-def check_device(name: str) -> None:
-    """Raises a UserError unless this machine has the device that --device names."""
-    if name != "auto":
-        from fl_client.compute.devices import choose_device
-
-        choose_device(name)
+__all__ = ["load_app", "running", "source_digest"]

@@ -11,8 +11,9 @@ from fedkeel.settings.config import Config
 from fedkeel.tensors.bundles import Array, Arrays
 from fedkeel.tensors.moments import Statistics
 from fl_client.apps import running
-from fl_client.compute.devices import choose_device, configure
+from fl_client.compute.devices import choose_device
 from fl_client.compute.scoring.classification import IGNORED as IGNORED
+from fl_client.compute.torch_settings import configure, follow_apps_precision
 from fl_client.compute.trainer import Job, Trainer
 from fl_client.data.base import Data, Splits
 
@@ -32,6 +33,7 @@ class TrialClient:
         device = choose_device(device_name)
         configure(config, device, None)
         self._trainer = Trainer(config, app, device)
+        follow_apps_precision()
         self.device = str(device)
         self.manifest = self._trainer.slot.manifest
         self.is_pretrained = self._trainer.slot.is_pretrained

@@ -107,8 +107,7 @@ def sweep(
     """Run a grid of settings and seeds, and write its table. Run again to resume."""
     with _resumable():
         command.start_logs(command.LogFormat.TEXT)
-        from fl_client.interface import check_device
-        from fl_lab.local.plan import cores
+        from fl_lab.local.parallelism import cells_at_a_time, usable_gpus
         from fl_lab.sweep import pools, tables
         from fl_lab.sweep.grid import read_sweep
         from fl_lab.sweep.sweeper import Sweeper
@@ -117,10 +116,11 @@ def sweep(
             raise UserError("Ray fits cells to the cluster by sweep.cpus; leave --workers out")
         grid = read_sweep(file, overrides or (), cases or ())
         out = out or Path("runs", file.stem)
-        if not ray:
-            check_device(device)
-        at_a_time = workers or max(cores() // grid.options.cpus, 1)
-        pool = pools.on_ray(ray, grid.options) if ray else pools.on_this_machine(at_a_time)
+        if ray:
+            pool = pools.on_ray(ray, grid.options, device)
+        else:
+            gpus = 0 if dry_run else usable_gpus(device)
+            pool = pools.on_this_machine(workers or cells_at_a_time(grid.options.cpus, gpus))
         lines = Sweeper(grid, out, device).run(None if dry_run else pool)
         print(tables.markdown(lines, grid.options.late))
         print(f"{tables.MARKDOWN}, {tables.CSV} and {tables.PLOTS} are in {out}.")

@@ -14,7 +14,6 @@ from blake3 import blake3
 from fedkeel.app import App
 from fedkeel.errors import UserError
 from fedkeel.privacy.shares import FEWEST_MEMBERS
-from fedkeel.process.machine import cores as cores
 from fedkeel.protocol.tasks import MAX_NAME, is_client_name
 from fedkeel.settings.config import Config
 from fedkeel.settings.config_file import validate

@@ -4,6 +4,7 @@ import html
 import sys
 import time
 from collections import deque
+from collections.abc import Iterable
 from importlib import import_module
 from typing import Any, Self
 
@@ -93,11 +94,19 @@ class RunProgress:
         self._done = done
         self._scored = done or -1  # A new run may score its first weights, as round 0.
         self._marks: deque[tuple[float, int]] = deque(maxlen=_WINDOW)  # Times and rounds.
+        self._noted: set[str] = set()
 
     @property
     def first_wanted(self) -> int:
         """The first round whose evaluation has not been shown yet."""
         return self._scored + 1
+
+    def note(self, notes: Iterable[str]) -> None:
+        """Shows each note once, however many processes give it."""
+        for note in notes:
+            if note not in self._noted:
+                self._noted.add(note)
+                self._bar.say(f"note: {note}")
 
     def show(self, versions: list[Version]) -> None:
         """Shows what is new in the versions, which start at `first_wanted`."""

@@ -17,20 +17,21 @@ from fedkeel.settings.config import Config
 from fl_client.interface.stored import has_finished
 from fl_lab.local.apps.packed import DIGEST_PREFIX
 from fl_lab.local.cluster.placement import Cluster, RayHost
+from fl_lab.local.overview import overview
 from fl_lab.local.parallelism import client_processes, usable_gpus
 from fl_lab.local.plan import Plan
 from fl_lab.local.processes import Child, ChildRefused
 from fl_lab.local.progress import Bar, RunProgress
 from fl_lab.local.stored_plan import plan_for
-from fl_lab.results.history import CLIENTS, SERVER
+from fl_lab.results.history import CLIENTS, SERVER, SETTINGS
 from fl_server.interface import local as server_side
 from fl_server.interface.stored import Version, read_config
 from fl_server.interface.tracking import Trackers
 
 FORMAT = 1
 _RUN_FILE = "run.json"  # It holds digests of the data and the app that the run began with.
-_SETTINGS, _LOGS = "federation.toml", "logs"
-_RUN_ENTRIES = (_RUN_FILE, _SETTINGS, SERVER, CLIENTS, _LOGS)
+_LOGS = "logs"
+_RUN_ENTRIES = (_RUN_FILE, SETTINGS, SERVER, CLIENTS, _LOGS)
 _WATCH_S = 0.2
 
 
@@ -168,13 +169,15 @@ def _supervise(
     config, cluster = plan.config, resources.cluster
     groups = plan.client_groups(processes)
     settings = config.model_dump(exclude_unset=True)
-    replace_file(out / _SETTINGS, tomli_w.dumps(settings).encode(errors="replace"))
+    replace_file(out / SETTINGS, tomli_w.dumps(settings).encode(errors="replace"))
     (out / _LOGS).mkdir(exist_ok=True)
     before = _progress(out, config)
 
     with ExitStack() as stack:
         label = plan.label or config.title
         bar = stack.enter_context(Bar(label))
+        for line in () if plan.label else overview(plan):
+            bar.say(line)
         display = RunProgress(bar, label, config.rounds, before.committed)
         logs = [out / _LOGS / f"clients-{index}.log" for index in range(len(groups))]
         hosts: list[Child | RayHost] = []
@@ -186,7 +189,7 @@ def _supervise(
             hosts += [_start_host(log, stack) for log in logs]
         server = Child("fl_lab.local.server_process", out / _LOGS / "server.log")
         stack.callback(server.stop)  # It stops first, so that it logs no lost clients.
-        places = {"config": str(out / _SETTINGS), "state": str(out / SERVER)}
+        places = {"config": str(out / SETTINGS), "state": str(out / SERVER)}
         server.send(places | {"metrics": metrics, "reach": reach})
         shared: dict[str, object] = {
             "server": _wait_for_address(server),
@@ -235,6 +238,7 @@ def _watch(
         serving = server.check()
         hosting = [host.check() for host in hosts]
         progress = _progress(out, plan.config, display.first_wanted)
+        display.note(note for host in hosts for note in host.told("notes") or ())
         display.show(progress.recent)
         _check_ranked(plan, progress)
         traceback = next(filter(None, (host.told("traceback") for host in hosts)), "")

@@ -18,6 +18,7 @@ import numpy as np
 from fedkeel.app import App, Setup
 from fedkeel.errors import UserError
 from fedkeel.process.command import describe_os_error
+from fedkeel.process.machine import cores
 from fedkeel.settings import config_file
 from fedkeel.settings.config import Config
 from fl_lab.local.apps.digest import digest_of
@@ -25,7 +26,7 @@ from fl_lab.local.apps.packed import PackedApp, pack
 from fl_lab.local.apps.randomness import random_state_kept
 from fl_lab.local.baselines import check_comparable, run_baselines
 from fl_lab.local.cluster.placement import Cluster
-from fl_lab.local.plan import Plan, cores
+from fl_lab.local.plan import Plan
 from fl_lab.local.progress import show_line
 from fl_lab.local.run import Resources, run_plan
 from fl_lab.local.stored_plan import plan_for

@@ -236,7 +236,7 @@ class Kept(NamedTuple):
         return config.with_values(earlier_values(config)) if self.earlier else config
 
     def __str__(self) -> str:
-        return f"defaults = {self.defaults}" + " of an earlier release" * self.earlier
+        return f"defaults = {self.defaults}" + " as an earlier release had it" * self.earlier
 
 
 def kept_defaults(out: Path) -> Kept:

@@ -101,7 +101,7 @@ def _fits(offers: list[dict[str, float]], cpus: int, gpus: float) -> bool:
 
 
 @contextmanager
-def on_ray(address: str, options: Options, device: str = "auto") -> Iterator[Submit]:
+def on_ray(address: str, options: Options, device: str) -> Iterator[Submit]:
     """Yields a function that submits a cell to Ray. The nodes need no shared disk."""
     with joined(address) as offers:
         import ray

@@ -12,7 +12,7 @@ from fedkeel.errors import UserError
 from fedkeel.process.disk import claim
 from fl_lab.sweep import cells
 from fl_lab.sweep.cells import RUNS, Cell, Result
-from fl_lab.sweep.grid import RATE, Row, Sweep, Values, config_of
+from fl_lab.sweep.grid import RATE, Row, Sweep, Values
 from fl_lab.sweep.pools import Submit, arguments_for
 from fl_lab.sweep.progress import showing
 from fl_lab.sweep.tables import Line, Outcome, failures, score_text, write_tables
@@ -39,7 +39,7 @@ class Sweeper:
     _cells: cells.Cells = field(default_factory=cells.Cells)
     _cell_cache: dict[str, Cell | str] = field(default_factory=dict)
     _outcomes: dict[str, Result | str] = field(default_factory=dict)  # Text says why it failed.
-    _kept_defaults: Values = field(default_factory=dict)
+    _kept: cells.Kept = field(default_factory=cells.Kept)
 
     def run(self, pool: AbstractContextManager[Submit] | None) -> list[Line]:
         """Runs the sweep, and returns its lines. With no pool, it only writes the tables."""
@@ -50,10 +50,10 @@ class Sweeper:
         with claim(self.out):
             self._outcomes.update(cells.stored(self.out))
             # A sweep goes on under the defaults that it began with, so its cells stay comparable.
-            if kept := cells.kept_defaults(self.out):
-                self._kept_defaults, self._cell_cache = kept, {}
+            if (kept := cells.kept_defaults(self.out)) != self._kept:
+                self._kept, self._cell_cache = kept, {}
                 print(
-                    f"note: {self.out} was begun with defaults = {kept['defaults']}, which holds "
+                    f"note: {self.out} was begun with {kept}, which holds "
                     "where the file sets none; choose another --out for the newest",
                     file=sys.stderr,
                 )
@@ -78,7 +78,7 @@ class Sweeper:
         """Returns the cell with these settings, or the reason why it cannot run."""
         if (text := repr(values)) not in self._cell_cache:
             try:
-                self._cell_cache[text] = self._cells.of(config_of(self._kept_defaults | values))
+                self._cell_cache[text] = self._cells.of(self._kept.config_of(values))
             except (UserError, OSError) as error:
                 self._cell_cache[text] = str(error)
         return self._cell_cache[text]

@@ -287,7 +287,7 @@ class Federation:
         """Refuses a client whose model is not the run's, or who must wait for frozen tensors."""
         state, frozen = self.state, self._frozen
         difference = state.manifest and state.manifest.difference(manifest)
-        lacking = frozen.lacking(frozen.differing(manifest.built))
+        lacking = [] if self.over else frozen.lacking(frozen.differing(manifest.built))
         if not (difference or lacking):
             return
         others = self.fleet.online.keys() - {caller.client}

@@ -1,5 +1,7 @@
 """Turns what the core did into log lines and metrics."""
 
+from itertools import islice
+
 import structlog
 
 from fedkeel.protocol.tasks import Kind
@@ -12,6 +14,7 @@ from fl_server.monitoring.metrics import Metrics
 log = structlog.get_logger()
 
 QUIET_S = 2  # The least time between two lines about waiting for clients to join.
+_MOST_LISTED = 100  # Sites, classes or features in one line.
 _RECOUNT_S = 0.25  # Counting them looks at every client.
 
 
@@ -25,6 +28,7 @@ class EventReporter:
         self._phase: Phase | None = None
         self._phase_began = 0.0
         self._missing = 0
+        self._has_described = False
         self._quiet_until = 0.0
 
     def observe(self, core: Federation, effects: notes.Effects) -> None:
@@ -37,6 +41,9 @@ class EventReporter:
         self._log_new_drift(effects)
         self._enter_phase(core.phase, state.now)
         self._log_missing_clients(core)
+        if state.run.started and not self._has_described:
+            self._has_described = True
+            _log_data(core)
 
     def _log_new_drift(self, effects: notes.Effects) -> None:
         for name, client in effects.clients.items():
@@ -148,6 +155,21 @@ class EventReporter:
             case notes.DiskLost(client):
                 metrics.lost_disks.inc()
                 log.warning("client has lost its stored state", client=client)
+
+
+def _log_data(core: Federation) -> None:
+    """Logs what the run trains on, once its roster has joined."""
+    model, clients = core.config.model, core.state.clients.values()
+    described = {"classes": model.classes, "features": model.features}
+    log.info(
+        "data",
+        training=sum(client.samples for client in clients),
+        validation=sum(client.validation_samples for client in clients),
+        test=sum(client.test_samples for client in clients),
+        sites={client.name: client.samples for client in islice(clients, _MOST_LISTED)},
+        **({"label": model.label} if model.label else {}),
+        **{key: names[:_MOST_LISTED] for key, names in described.items() if names},
+    )
 
 
 def _log_evaluation(note: notes.Evaluated) -> None:

@@ -14,6 +14,7 @@ from fl_client.privacy.records import Records
 from fl_server.core.federation import Caller
 from fl_server.core.records import Excuse
 from fl_server.core.training.exchange import Part
+from tests.simulation.frozen import built_by, without_supplied
 from tests.simulation.oracle import Deed
 from tests.support import toy
 
@@ -140,6 +141,8 @@ class Process:
     def answered(self, call, outcome):
         if call is not self.waiting or not self.awake:
             return
+        if isinstance(outcome, Refusal) and outcome.reason is Reason.BUSY:
+            return  # The call is repeated.
         if call.method == "join":
             self.joined = True
             if self.character == "dead":
@@ -154,7 +157,12 @@ class Process:
             self.start_again()
         elif call.method == "fetch":
             if outcome is None:
-                self.model = call.args[0].served, self.disk.personal(call.args[0].personal)
+                served = call.args[0].served
+                bundles = without_supplied(self.world, self.name, served.bundles)
+                self.model = (
+                    served._replace(bundles=bundles),
+                    self.disk.personal(call.args[0].personal),
+                )
             self.resume(outcome is None)
         else:
             if call.method == "exchange" and not isinstance(outcome, Refusal):
@@ -166,6 +174,8 @@ class Process:
                 self.resume(outcome.reason if isinstance(outcome, Refusal) else outcome)
 
     def work(self, work):
+        bundles = without_supplied(self.world, self.name, work.task.bundles)
+        work = work._replace(task=work.task._replace(bundles=bundles))
         self.job, self.averages, self.began = work, [], self.world.now
         self.go_on(work)
 
@@ -209,6 +219,11 @@ class Process:
             self.world.after(self.asleep_until - self.world.now + 0.01, self.complete, work)
             return
         world, task, personal = self.world, work.task, self.disk.personal(work.personal)
+        if task.kind is Kind.SUPPLY:
+            self.deed = world.oracle.record(Deed(self.name, task.id, (), personal))
+            self.disk.blobs[f"u{self.deed}"] = (self.deed, built_by(world, self.name))
+            self.resume(core.Trained(f"u{self.deed}", "", None))
+            return
         if self.guard and task.kind is not Kind.INITIAL:
             try:
                 result = self.masked_result(task, personal)

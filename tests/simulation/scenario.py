@@ -38,6 +38,7 @@ class Scenario:
     characters: dict[str, str]  # By client. All but "honest" last for ever.
     faults: Faults
     faults_end: float
+    frozen: dict[str, int] | None = None  # What each client builds its frozen tensor with.
 
     def calm(self):
         return replace(self, faults=Faults(), faults_end=0)
@@ -45,7 +46,13 @@ class Scenario:
 
 def make_scenario(seed):
     scenario = _clear_scenario(seed)
-    return _masked(scenario, random.Random(f"masking {seed}")) if seed % 5 == 4 else scenario
+    if seed % 5 == 4:
+        scenario = _masked(scenario, random.Random(f"masking {seed}"))
+    # Some client must stay to supply the others.
+    if seed % 3 == 2 and set(scenario.characters.values()) == {"honest"}:
+        draw = random.Random(f"frozen {seed}")
+        return replace(scenario, frozen={name: draw.randint(0, 1) for name in scenario.characters})
+    return scenario
 
 
 def _masked(scenario, draw):

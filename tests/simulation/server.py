@@ -13,6 +13,7 @@ from fl_server.api.privacy_validation import masked_layout
 from fl_server.core.effects import Commit, Serve, Start
 from fl_server.core.federation import Claim, Federation, inputs
 from fl_server.core.records import Run, Snapshot
+from tests.simulation.frozen import manifest_of
 from tests.simulation.oracle import Broken
 
 
@@ -149,6 +150,7 @@ class Server:
     def damage(self):
         """As the driver does when it finds a damaged blob, unless that is of the newest model."""
         kept = sorted({digest for v in self.core.state.versions.values() for digest in v.blobs})
+        kept += self.core.state.run.supplied
         if kept:
             digest = self.world.random.choice(kept)
             self.step(lambda core: core.lose(digest))
@@ -158,7 +160,7 @@ class Server:
 
     def join(self, call):
         def join(core):
-            core.join(call.caller, self.world.manifest, *call.args)
+            core.join(call.caller, manifest_of(self.world, call.caller.client), *call.args)
             core.report_spend(call.caller, call.spend)
 
         call.answer(self.step(join))
@@ -244,6 +246,11 @@ class Server:
             core.check_reply(task, result)
             core.receive(caller, claim, reply=result.content.hex())
             return
+        if task.kind is Kind.SUPPLY:
+            validation.check_built(result, manifest)
+            self.world.supplied.add(digest := self._stage(result))
+            core.receive(caller, claim, digest)
+            return
         if task.sum:
             offered = Layout.of(result.arrays)
             validation.check_layout(offered, masked_layout(task, offered, core.state, core.config))
@@ -257,7 +264,7 @@ class Server:
                 result = result.to_arrays()
             else:
                 initial = task.kind is Kind.INITIAL
-                entries = manifest.first(False) if initial else self.world.update_entries
+                entries = self.world.manifest.first(False) if initial else self.world.update_entries
                 validation.check_update(result, entries, self.world.config)
         except Refusal as refusal:
             core.refuse(caller, claim, str(refusal))

@@ -28,6 +28,7 @@ class World:
         self.trace = trace
         self.oracle = Oracle(self.config)
         self.secrecy = Secrecy()
+        self.supplied = set()  # The digests of frozen tensors.
         self.processes, self.finished = [], set()
         self._chances = vars(scenario.faults)
         self._events, self._order = [], itertools.count()

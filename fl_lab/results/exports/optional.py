@@ -3,6 +3,7 @@
 import contextlib
 import io
 import logging
+import os
 import warnings
 from collections.abc import Iterator
 from importlib import import_module
@@ -16,6 +17,7 @@ EXTRA_FILE = f"{KEY}.json"  # Where a .pt2 file holds its description.
 
 def require(module: str) -> Any:
     """Imports an optional module, or raises a UserError that says how to install it."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Or ONNX Runtime reports to its makers.
     try:
         return import_module(module)
     except ModuleNotFoundError:

@@ -16,6 +16,7 @@ from fl_client.compute.training.sgd import Sgd
 from tests.fl_client.compute.test_trainer import job, make
 from tests.support.daemons import history
 from tests.support.in_process import InProcessRun, same, samples, small_cnn
+from tests.support.machine import pretend
 
 CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -138,7 +139,8 @@ def test_a_recorded_step_waits_for_nothing_and_replays_exactly(
     assert sum(tape.replays for tape in tapes) == 2 * replays
 
 
-def test_auto_takes_the_gpus_in_turn_then_mps_then_the_cpu(monkeypatch):
+def test_auto_takes_the_gpus_in_turn_then_mps_then_the_cpu(monkeypatch, tmp_path):
+    pretend(monkeypatch, tmp_path, {})
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(devices, "_try_kernel", lambda device: None)
