@@ -13,7 +13,7 @@ from torch.utils.data import TensorDataset
 from fedkeel import App
 from fedkeel.exports import stock_export
 from fedkeel.privacy.score_encoding import why_invalid
-from fedkeel.protocol.tasks import MASKING_STEPS, Kind
+from fedkeel.protocol.tasks import MASKING_STEPS, PRETRAINED, Kind
 from fedkeel.settings.config import Recipe
 from fedkeel.settings.config_file import validate
 from fedkeel.tensors.bundles import Layout, digest_of, length
@@ -52,9 +52,11 @@ class InProcessRun:
         self.app = app or App(model=model)
         if self.app.collate or self.app.unpack:  # The datasets stand for the app's own.
             self.app = replace(self.app, data=lambda folder, setup: None)
+        self._scores_start = settings.pop("scores_start", False)
         rules = {"clients": len(self.datasets), "roster": len(self.datasets), "deterministic": True}
         tree = {
-            "model": {"name": "app", "frozen": settings.pop("frozen", "sent")},
+            "model": {"name": "app", "frozen": settings.pop("frozen", "sent")}
+            | settings.pop("model_table", {}),
             "method": dict(method),
             "rounds": 2,
             **settings,
@@ -78,6 +80,7 @@ class InProcessRun:
             recipe = Recipe.model_validate_json(self.config.recipe_json())
             self.guards[name] = Guard(recipe, Demands(), "f", Records(), lambda records: None)
         self.manifest = self.trainers["c0"].slot.manifest
+        self._built = self.trainers["c0"].slot.read(self.manifest.built)
         validation.check_manifest(self.manifest, self.config)
         for name, data in self.data.items():
             self.core.join(Caller(name, 1), self.manifest, len(data), len(data), [])
@@ -99,8 +102,11 @@ class InProcessRun:
     def stock(self, client="c0"):
         """The export, as a module."""
         owners = {client: self.personal[client]} if self.config.personal else {}
-        export = stock_export(self.config, self.manifest, self.model, owners, number=0, weights="")
-        return module_of(export, self.app)
+        return module_of(self.export(owners), self.app)
+
+    def export(self, owners=None):
+        manifest = self.core.state.manifest
+        return stock_export(self.config, manifest, self.model, owners or {}, number=0, weights="")
 
     def run(self, version=None):
         """To that version or, with none, to the end of the run."""
@@ -145,7 +151,7 @@ class InProcessRun:
             return average.values, average.members
 
         with self._turn:
-            shared, stop = self.read(*task.bundles), threading.Event()
+            shared, stop = self._built | self.read(*task.bundles), threading.Event()
             job = Job(name, task.version, shared, self.personal[name], data, data, stop, exchange)
             claim = Claim(task.id, Kind.TRAINING if task.kind is Kind.INITIAL else task.kind, "r")
             if name in self.guards and task.kind is not Kind.INITIAL:
@@ -178,9 +184,11 @@ class InProcessRun:
 
     def _result(self, trainer, task, job):
         if task.kind is Kind.INITIAL:
-            first = trainer.slot.first_weights()
-            validation.check_first_weights(first, self.manifest.first(from_file=False))
-            return {"digest": self._write(first)}
+            first = trainer.slot.first_weights(None, task.tensors)
+            entries = self.manifest.first(from_file=False)
+            validation.check_first_weights(first.tensors, {n: entries[n] for n in first.tensors})
+            reported = {PRETRAINED: 1.0} if first.pretrained and self._scores_start else {}
+            return {"digest": self._write(first.tensors), "reported": reported}
         if task.kind is Kind.STATISTICS:
             statistics = trainer.measure(job)
             validation.check_statistics(statistics, self.manifest, len(job.train))

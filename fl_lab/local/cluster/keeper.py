@@ -27,6 +27,7 @@ class Keeper:
         self._logs = logs
         self._starts = [0] * len(logs)
         self._traceback = ""
+        self._notes: list[str] = []
 
     def sees_folder(self) -> bool:
         return all(Path(log).parent.is_dir() for log in self._logs)
@@ -57,6 +58,10 @@ class Keeper:
             file.write(text)
         self._traceback = traceback or self._traceback
 
+    def note(self, text: str) -> None:
+        if text not in self._notes:
+            self._notes.append(text)
+
     def news(self) -> Mapping[str, object]:
-        """Returns each process's number of starts, and the last traceback that one has logged."""
-        return {"starts": self._starts, "traceback": self._traceback}
+        """Returns each process's number of starts, their notes, and the last traceback logged."""
+        return {"starts": self._starts, "traceback": self._traceback, "notes": self._notes}

@@ -51,6 +51,9 @@ class _KeptElsewhere(io.TextIOBase):
             ray.get(self._keeper.log.remote(self._process, "", traceback))
         return event
 
+    def note(self, text: str) -> None:
+        ray.get(self._keeper.note.remote(text))
+
     def fetch(self, client: str) -> None:
         write_files(self._states / client, ray.get(self._keeper.files_of.remote(client)))
 
@@ -116,5 +119,6 @@ def _host(kept: _KeptElsewhere, states: Path, arguments: dict[str, Any]) -> bool
         credentials=Credentials(*arguments["credentials"]),
         check_folder=check,
         mirror=kept.mirror,
+        note=kept.note,
     )
     return all(has_finished(states / share.name, share.name) for share in shares)

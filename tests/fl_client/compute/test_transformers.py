@@ -18,8 +18,7 @@ from transformers import (
 )
 
 from fedkeel import App, UserError
-from fedkeel.exports import Export, stock_export
-from fedkeel.tensors.manifest import Role
+from fedkeel.exports import Export
 from fl_lab.results.exports import forms, inputs, trained_only, use
 from tests.support.in_process import InProcessRun
 
@@ -40,7 +39,8 @@ def collate(samples):
 
 
 def gpt(setup):
-    return GPT2LMHeadModel(GPT2Config(n_embd=8, n_layer=1, n_head=2, vocab_size=20))
+    """Its config has one label, as distilgpt2's has."""
+    return GPT2LMHeadModel(GPT2Config(n_embd=8, n_layer=1, n_head=2, vocab_size=20, num_labels=1))
 
 
 def t5(setup):
@@ -67,10 +67,6 @@ def everything(run):
     return collate([sample for data in run.datasets for sample in data])
 
 
-def export_of(run):
-    return stock_export(run.config, run.manifest, run.model, {}, number=2, weights="")
-
-
 @pytest.mark.parametrize(("model", "metrics"), [(gpt, set()), (t5, {"accuracy"})])
 def test_a_language_models_own_loss_is_pooled_over_tokens(model, metrics):
     run = federated(model, label=lambda tokens: tokens)
@@ -80,13 +76,13 @@ def test_a_language_models_own_loss_is_pooled_over_tokens(model, metrics):
 
 @pytest.fixture(scope="module")
 def adapted():
-    return federated(lora)
+    return federated(lora, frozen="auto")
 
 
 @pytest.mark.parametrize("with_app", [False, True])
 def test_the_trained_tensors_alone_load_in_peft(adapted, with_app, tmp_path):
-    frozen, file = adapted.manifest.names(Role.CONSTANT), tmp_path / "adapter.safetensors"
-    trained_only.write(export_of(adapted), frozen, file, adapted.app if with_app else App())
+    file = tmp_path / "adapter.safetensors"
+    trained_only.write(adapted.export(), file, adapted.app if with_app else App())
     tensors = load_file(file)
     assert len(tensors) == 6
     set_peft_model_state_dict(model := lora(None).eval(), tensors)
@@ -98,24 +94,25 @@ def test_the_trained_tensors_alone_load_in_peft(adapted, with_app, tmp_path):
         forms.module_of(Export.read(file), App(model=lambda setup: lora(setup, base_seed=1)))
 
 
-def test_frozen_weights_that_the_app_draws_at_random_are_kept(tmp_path):
+@pytest.mark.parametrize("with_app", [False, True])
+def test_frozen_weights_that_the_app_draws_at_random_are_kept(with_app, tmp_path):
     def model(setup):
         net = lora(setup)
         torch.nn.init.normal_(net.bert.pooler.dense.weight)
         return net
 
-    run, file = federated(model), tmp_path / "adapter.safetensors"
-    trained_only.write(export_of(run), run.manifest.names(Role.CONSTANT), file, run.app)
+    run, file = federated(model, frozen="auto"), tmp_path / "adapter.safetensors"
+    trained_only.write(run.export(), file, run.app if with_app else App())
     set_peft_model_state_dict(net := model(None).eval(), load_file(file))
     assert net(**everything(run)).loss.item() == pytest.approx(run.version.test_loss, 1e-4)
 
 
-@pytest.mark.parametrize("frozen", ["sent", "local"])
+@pytest.mark.parametrize("frozen", ["sent", "local", "auto"])
 def test_a_bfloat16_base_stays_so_and_need_never_travel(frozen, tmp_path):
     run = federated(lambda setup: lora(setup, torch.bfloat16), frozen=frozen)
     on_server = {name for blob in run.blobs.values() for name in blob}
     assert any("word_embeddings" in name for name in on_server) == (frozen == "sent")
-    forms.write(export_of(run), file := tmp_path / "whole.safetensors", run.app)
+    forms.write(run.export(), file := tmp_path / "whole.safetensors", run.app)
     (model := lora(None, torch.bfloat16).eval()).load_state_dict(tensors := load_file(file))
     assert {t.dtype for name, t in tensors.items() if "embeddings" in name} == {torch.bfloat16}
     assert model(**everything(run)).loss.item() == pytest.approx(run.version.test_loss, 0.02)
@@ -130,7 +127,7 @@ def test_a_device_with_another_local_base_is_told_so():
 
 def test_a_program_takes_any_length_and_gives_plain_scores(adapted, tmp_path):
     data, file = adapted.data["c1"], tmp_path / "model.pt2"
-    forms.write(export_of(adapted), file, adapted.app, [*data.batches(np.arange(7), 4, None)])
+    forms.write(adapted.export(), file, adapted.app, [*data.batches(np.arange(7), 4, None)])
     ids = torch.randint(1, 20, (5, 40))
     given = {"input_ids": ids, "attention_mask": (ids > 5).long()}
     found = torch.export.load(file).module()(**given)
@@ -152,7 +149,7 @@ def test_a_program_that_stock_pytorch_could_not_load_is_an_error(adapted, tmp_pa
     examples = [*adapted.data["c1"].batches(np.arange(7), 4, None)]
     with pytest.raises(UserError, match=r"calls apps\.twice"):
         forms.write(
-            export_of(adapted), tmp_path / "m.pt2", replace(adapted.app, model=model), examples
+            adapted.export(), tmp_path / "m.pt2", replace(adapted.app, model=model), examples
         )
     assert not [*tmp_path.iterdir()]
 
@@ -164,7 +161,7 @@ def test_a_traced_language_model_predicts_and_is_not_scored_without_its_loss(tmp
         return {key: v for key, v in collate(samples).items() if key != "attention_mask"}
 
     app = App(model=gpt, data=lambda *_: run.datasets[0], collate=without_mask)
-    forms.write(export_of(run), file, app, inputs.examples(tmp_path, run.config, app))
+    forms.write(run.export(), file, app, inputs.examples(tmp_path, run.config, app))
     assert use.predict(file, tmp_path, app)[1].shape[::2] == (8, 20)
     with pytest.raises(UserError, match="computes its own loss"):
         use.evaluate(file, tmp_path, app)

@@ -8,7 +8,9 @@ from tests.support.story import Story
 
 @pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize("patience", [None, 1])
-def test_round_0_waits_for_the_roster_and_is_never_the_best(deterministic, patience):
+def test_round_0_waits_for_the_roster_and_stays_the_best_until_a_round_is_as_good(
+    deterministic, patience
+):
     rules = {"clients": 2, "roster": 2, "deterministic": deterministic, "patience": patience}
     story = Story(["a"], "bn", rounds=2, every=1, tests={"a": 10}, weights="given", **rules)
     story.wait(5)
@@ -23,8 +25,11 @@ def test_round_0_waits_for_the_roster_and_is_never_the_best(deterministic, patie
     everyone_works_until(0, correct=10)
     assert (story.versions[0].test_samples, story.versions[0].accuracy) == (40, 0.5)
     everyone_works_until(1, correct=1)
-    assert story.core.state.ranking.best.number == 1
-    assert story.core.state.last_round == 2
+    assert story.core.state.ranking.best.number == 0
+    assert story.core.state.last_round == (1 if patience and deterministic else 2)
+    if story.core.state.last_round == 2:
+        everyone_works_until(2, correct=10)
+        assert story.core.state.ranking.best.number == 2
 
 
 def test_weights_from_the_seed_are_not_scored():
