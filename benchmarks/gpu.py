@@ -45,7 +45,7 @@ def resnet_task(device, data, small):
     configure(plan.config, device, None)
     own = plan.data(plan.shares[0]).checked()
     trainer = Trainer(plan.config, App(), device)
-    job = Job("c", 0, trainer.slot.first_weights(), {}, *own[:2], threading.Event())
+    job = Job("c", 0, trainer.slot.first_weights().tensors, {}, *own[:2], threading.Event())
     dataset = training.ImageCache(own.train, *plan.config.model.scaling, size)
     stock = resnet18(num_classes=len(plan.config.model.classes)).to(device)
 

@@ -111,7 +111,7 @@ def phases(overrides):
         plan = make_plan(load(FILE, [*overrides, f"method.norm={norm}"]))
         data = plan.data(min(plan.shares, key=lambda share: abs(len(share.train) - 500))).checked()
         trainer = Trainer(plan.config, App(), torch.device("cpu"))
-        job = Job("c", 0, trainer.slot.first_weights(), {}, *data[:2], threading.Event())
+        job = Job("c", 0, trainer.slot.first_weights().tensors, {}, *data[:2], threading.Event())
         task = trainer.measure if norm == "hbn" else trainer.train
         works[norm] = lambda task=task, job=job: task(job)
     return in_turns(works, 12, 1).values()

@@ -100,7 +100,7 @@ def test_building_waiting_a_turn_and_exchanging_are_not_hangs(never):
     def task(trainer):
         with trainers.standing_aside():
             never.wait(3 * PATIENCE_S)
-        return "0.weight" in trainer.slot.first_weights()
+        return "0.weight" in trainer.slot.first_weights().tensors
 
     async def three():
         return await asyncio.gather(*(trainers.use(task) for _ in range(3)))

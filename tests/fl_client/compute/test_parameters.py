@@ -100,7 +100,7 @@ def test_a_task_is_a_plain_sgd_loop(dtype, layouts, sharing, frozen, norm, momen
         {"model": {"name": "app"}, "method": {"norm": norm}, "training": training}, ""
     )
     trainer = Trainer(config, App(model=build), torch.device("cpu"))
-    first, data = trainer.slot.first_weights(), Examples.of(InOrder(x, y), trainer.app)
+    first, data = trainer.slot.first_weights().tensors, Examples.of(InOrder(x, y), trainer.app)
     update = trainer.train(Job("a", 0, first, {}, data, data, threading.Event())).update
 
     plain = with_plain_hybrid_layer(build()) if norm == "hbn" else build()

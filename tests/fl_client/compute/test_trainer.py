@@ -25,7 +25,7 @@ def make(norm="hbn", model="simple-cnn", device=CPU, **training):
 
 def job(trainer, folder, client="a", personal=None):
     data = read(folder, trainer.recipe, App(), ImageCache(32)).train.checked()
-    first = trainer.slot.first_weights()
+    first = trainer.slot.first_weights().tensors
     return Job(client, 0, first, personal or {}, data, data, threading.Event())
 
 

@@ -29,7 +29,7 @@ def trained(settings, build=small_cnn, version=0, **parts):
     """The first weights, and the parameters after one task."""
     app = App(model=build, **parts)
     trainer, data = Trainer(settings, app, torch.device("cpu")), Examples.of(DATA, app)
-    first = trainer.slot.first_weights()
+    first = trainer.slot.first_weights().tensors
     trainer.train(Job("a", version, first, {}, data, data, threading.Event()))
     return first, {name: p.detach() for name, p in trainer.slot.model.named_parameters()}
 
