@@ -1,6 +1,6 @@
 """One model in memory, into which each task loads its own weights."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
 from typing import NamedTuple
 
@@ -136,6 +136,13 @@ class ModelSlot:
         if constants := self.manifest.names(Role.CONSTANT):
             tensors = self.tensors()
             self._marks = write_marks({name: tensors[name] for name in constants})
+
+    @torch.no_grad()
+    def load_unstored(self, kept: Mapping[str, Tensor]) -> None:
+        """Gives buffers outside the state dict the values that this client's training left."""
+        for name, buffer in self.model.named_buffers() if kept else ():
+            if name in kept and kept[name].shape == buffer.shape:
+                buffer.copy_(kept[name])
 
     def differences_from(self, shared: Arrays) -> dict[str, Array]:
         """Returns the model's tensors that `shared` lacks, or holds other values for."""

@@ -50,6 +50,7 @@ ADOPTION_SAMPLES = 512  # The most that a client measures, to get statistics of 
 # A method's own state, and the error of packing. Both are stored with the personal tensors, and so
 # are kept exactly when their update is applied.
 _KEPT, _OWED = Channel("kept"), Channel("owed")
+_UNSTORED = Channel("unstored")  # Buffers outside the state dict, which stay with their client.
 
 Exchange = Callable[[str, Array], tuple[Array, int]]
 
@@ -209,6 +210,7 @@ class Trainer:
         if job.salt and not self._by_record and len(job.train) > 1:
             # One batch of all the data would give the same update under any seed.
             job = job._replace(train=job.train.subset(random.permutation(len(job.train))[1:]))
+        slot.load_unstored(self._tensors(job.personal, _UNSTORED.key("")))
         task, site = self._local_training(job, random)
         if self._by_record:
             self._run(task, site, partial(self._steps_by_record, site))
@@ -222,11 +224,13 @@ class Trainer:
         update |= self._sent(task) | slot.changed_buffers(job.shared)
         personal |= slot.read(slot.manifest.names(Role.PERSONAL))
         personal |= {_KEPT.key(name): to_array(tensor) for name, tensor in task.kept.items()}
-        personal |= stored_state(self._state)
         # A method may keep a whole state dict, whose constants may hold anything.
         constants = {_KEPT.key(name) for name in slot.manifest.names(Role.CONSTANT)}
         if not all(np.isfinite(v).all() for name, v in personal.items() if name not in constants):
             raise _diverged()
+        personal |= stored_state(self._state)
+        for name in slot.changed_unstored():
+            personal[_UNSTORED.key(name)] = to_array(slot.model.get_buffer(name))
         samples = site.records_read + site.batches_read * recipe.training.batch_size
         return Training(update, personal, report.loss, samples, report.figures)
 

@@ -184,8 +184,8 @@ def _train(
         yield f"note: {len(sent)} buffers change in training and are federated, such as {sent[0]!r}"
     if lost := result.lost_buffers:
         yield (
-            f"warning: training changes the buffer {lost[0]!r}, which no round will keep, since it "
-            "is not in the state dict that the model is built with"
+            f"warning: training changes the buffer {lost[0]!r}, which no export will have, since "
+            "it is not in the state dict that the model is built with"
         )
 
 

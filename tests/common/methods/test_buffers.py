@@ -138,7 +138,8 @@ def test_each_kind_of_buffer_combines_in_its_own_way():
     assert merged(buffers.MIN, unseen, ([4, np.inf], 3), ([1, np.inf], 1)).tolist() == [1, np.inf]
     assert merged(buffers.MAX, zeros, ([4, 0], 3), ([1, 8], 1)).tolist() == [4, 8]
     assert merged(buffers.MEAN, zeros, ([np.nan, 2], 1), ([np.inf, 4], 1)).tolist() == [0, 3]
-    assert merged(buffers.MEAN, np.array(10), (20, 1), (40, 1)) == 30, "a counter"
+    assert merged(buffers.MEAN, np.array(10), (20, 1), (40, 2)) == 40, "it may be an index"
+    assert merged(buffers.WHOLE, zeros, ([4, 0], 3), ([0, 8], 1)).tolist() == [4, 0]
     assert merged(buffers.MEAN, np.arange(3), ([2, 0, 1], 2), ([1, 2, 0], 1)).tolist() == [2, 0, 1]
     assert merged(buffers.MEAN, np.array(False), (True, 1), (True, 1))
 
@@ -184,17 +185,53 @@ class Counting(nn.Module):
         return x + self.seen[0]
 
 
-def test_a_buffer_outside_the_state_dict_does_not_reach_the_next_task():
+def test_a_buffer_outside_the_state_dict_stays_with_its_client():
     federation = InProcessRun(model=lambda setup: nn.Sequential(Counting(), small_cnn())).run()
     slot = federation.trainers["c0"].slot
     assert slot.changed_unstored() == ["0.seen"]
     slot.load(federation.model, {})
     assert slot.model[0].seen == 0
+    # Two rounds, of two and of three batches.
+    assert [own["unstored/0.seen"].item() for own in federation.personal.values()] == [4, 6]
 
 
 def test_a_buffer_that_changes_its_shape_is_named():
     with pytest.raises(UserError, match=r"shape of the buffer '0\.seen'"):
         InProcessRun(model=lambda setup: nn.Sequential(Counting(True, True), small_cnn())).run()
+
+
+class Ring(nn.Module):
+    """MoCo's queue of unit vectors. Its pointer is written in place, or replaced."""
+
+    def __init__(self, size, dtype):
+        super().__init__()
+        self.head = nn.Linear(10, 5)
+        self.register_buffer("keys", functional.normalize(torch.randn(size, 10)))
+        self.register_buffer("at", torch.zeros(1, dtype=dtype))
+        self.register_buffer("running_mean", torch.zeros(10))
+
+    def forward(self, x):
+        if self.training:
+            self.keys[(self.at.long() + torch.arange(len(x))) % len(self.keys)] = (
+                functional.normalize(x)
+            )
+            self.at[0] = (self.at + len(x)) % len(self.keys)
+            self.running_mean.lerp_(x.mean(0), 0.5)
+        return self.head(x)
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float32])
+@pytest.mark.parametrize("size", [24, 40], ids=["moved", "back where it was"])
+def test_a_queue_and_its_pointer_come_whole_from_one_site(size, dtype):
+    sites = [points(200, 1), points(120, 2)]
+    run = InProcessRun(
+        (), sites, lambda setup: Ring(size, dtype), rounds=1, training=TRAINING
+    ).run()
+    assert run.model["at"] == 200 % size
+    largest = functional.normalize(sites[0].tensors[0])
+    assert torch.cdist(torch.tensor(run.model["keys"]), largest).min(1).values.max() < 1e-2
+    sent = [update["buffer-mean/running_mean"] for update in run.updates.values()]
+    np.testing.assert_allclose(run.model["running_mean"], np.average(sent, 0, [200, 120]), 1e-5)
 
 
 class Holding(nn.Sequential):

@@ -1,0 +1,102 @@
+"""A model that an app loads pretrained gets a lower rate, and may stay the best."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from fedkeel import App
+from tests.support.in_process import InProcessRun, module, samples, small_cnn
+
+
+def trained(build):
+    torch.manual_seed(5)
+    model, (x, y) = build(), samples(200, 9).tensors
+    optimiser = torch.optim.Adam(model.parameters(), 0.02)
+    for _ in range(40):
+        optimiser.zero_grad()
+        nn.functional.cross_entropy(model(x), y).backward()
+        optimiser.step()
+    model.zero_grad()
+    return model
+
+
+def plain():
+    return nn.Sequential(nn.Flatten(), nn.Linear(72, 8), nn.ReLU(), nn.Linear(8, 3))
+
+
+def layer_normed():
+    return nn.Sequential(nn.Flatten(), nn.Linear(72, 8), nn.LayerNorm(8), nn.Linear(8, 3))
+
+
+@pytest.fixture(scope="module")
+def builders():
+    saved = {build: trained(build) for build in (plain, layer_normed, small_cnn)}
+
+    def loaded(build):
+        (model := build()).load_state_dict(saved[build].state_dict())
+        return model
+
+    def with_new_head():
+        model = loaded(small_cnn).requires_grad_(False)
+        model[-1] = nn.Linear(8, 3)
+        return model
+
+    def seeded():
+        torch.manual_seed(0)
+        return small_cnn()
+
+    def run_once():
+        (model := small_cnn())(samples(4, 0).tensors[0])
+        return model
+
+    return {
+        "loaded": lambda: loaded(plain),
+        "loaded, with batch norm": lambda: loaded(small_cnn),
+        "copied": lambda: copy.deepcopy(saved[layer_normed]),
+        "frozen, with a new head": with_new_head,
+        "new": small_cnn,
+        "seeded": seeded,
+        "run once": run_once,
+    }
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "rate"),
+    [
+        ("loaded", {}, 0.001),
+        ("loaded, with batch norm", {}, 0.001),
+        ("copied", {}, 0.001),
+        ("loaded", {"training": {"lr": 0.3}}, 0.3),
+        ("loaded", {"defaults": 1}, 0.01),
+        ("frozen, with a new head", {}, 0.01),
+        ("new", {}, 0.01),
+        ("seeded", {}, 0.01),
+        ("run once", {}, 0.01),
+    ],
+)
+def test_the_default_rate(builders, kind, settings, rate):
+    rates = []
+    app = App(model=lambda setup: builders[kind](), train=lambda _, __, task: rates.append(task.lr))
+    run = InProcessRun(app=app, rounds=1, **settings).run()
+    assert rates == [rate] * 2
+    assert bool(run.trainers["c0"].notes) == (rate == 0.001)
+
+
+@pytest.mark.parametrize("kind", ["loaded", "loaded, with batch norm"])
+def test_a_ruined_runs_best_is_the_model_that_the_app_loaded(builders, kind):
+    training = {"optimiser": "adamw", "lr": 3}
+    sites = [samples(40, 0), samples(40, 1)]
+    run = InProcessRun(
+        (), sites, lambda setup: builders[kind](), training=training, scores_start=True
+    ).run()
+    best, model = run.core.state.best_kept, builders[kind]().eval()
+    x, y = map(torch.cat, zip(*(site.tensors for site in sites), strict=True))
+    assert best.number == 0
+    assert best.accuracy == pytest.approx((model(x).argmax(1) == y).float().mean().item())
+    torch.testing.assert_close(module(run.read(*best.served), builders[kind]).eval()(x), model(x))
+
+
+def test_random_first_weights_are_not_scored():
+    assert not InProcessRun(scores_start=True).core.state.run.pretrained
