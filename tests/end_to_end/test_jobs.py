@@ -37,7 +37,7 @@ def script(name, file="app.py"):
     return runpy.run_path(EXAMPLES / name / file)
 
 
-@pytest.mark.parametrize("name", ["finetune", "lora", "detection", "flower"])
+@pytest.mark.parametrize("name", ["finetune", "lora", "language_model", "detection", "flower"])
 def test_each_app_is_short(name):
     assert len((EXAMPLES / name / "app.py").read_text().splitlines()) < 60
 
@@ -100,7 +100,9 @@ def test_lora_on_text(tmp_path):
     last = run("lora", "tickets", "rounds=2", "training.steps=3", "training.lr=0.01")[-1]
     assert sum(file.stat().st_size for file in tmp_path.glob("run/server/blobs/*")) < 2e6
     flag = f"--app={EXAMPLES / 'lora' / 'app.py'}"
-    assert "give --app, or --trained-only" in complaint("export", "run", "--out=m.safetensors")
+    assert "give --app, or --trained-only" in complaint(
+        "export", "run/server", "--out=m.safetensors"
+    )
     answer("export", "run", "--trained-only", flag, "--out=adapter")
     assert (tmp_path / "adapter" / "adapter_model.safetensors").stat().st_size < 170_000
 
