@@ -498,7 +498,7 @@ class Config(Recipe):
         scoring = {"metrics"} if self.evaluation.metrics else set()
         if self.evaluation.validation is not None:
             scoring.add("validation")
-        servers_own = {"weights"} if self.model.frozen == "local" else {"weights", "frozen"}
+        servers_own = {"weights", "frozen"} if self.model.frozen == "auto" else {"weights"}
         return recipe.model_dump_json(
             exclude_unset=True,
             include={

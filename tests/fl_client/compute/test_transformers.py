@@ -107,6 +107,18 @@ def test_frozen_weights_that_the_app_draws_at_random_are_kept(with_app, tmp_path
     assert net(**everything(run)).loss.item() == pytest.approx(run.version.test_loss, 1e-4)
 
 
+def test_a_frozen_tensor_that_is_not_the_apps_own_is_never_left_out(tmp_path):
+    """As one from `model.weights`, or one that an earlier run has changed."""
+    run, file, name = federated(lora), tmp_path / "a.safetensors", "pooler.dense.weight"
+    export = run.export()
+    (key,) = (key for key in export.tensors if key.endswith(name))
+    export.tensors[key] = export.tensors[key] + 1
+    with pytest.raises(UserError, match="give --app"):
+        trained_only.write(export, file, App())
+    trained_only.write(export, file, run.app)
+    np.testing.assert_array_equal(load_file(file)[key], export.tensors[key])
+
+
 @pytest.mark.parametrize("frozen", ["sent", "local", "auto"])
 def test_a_bfloat16_base_stays_so_and_need_never_travel(frozen, tmp_path):
     run = federated(lambda setup: lora(setup, torch.bfloat16), frozen=frozen)

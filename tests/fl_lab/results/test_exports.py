@@ -17,6 +17,7 @@ from fedkeel.batch import Batch
 from fedkeel.exports import stock_export
 from fedkeel.models.simple_cnn import simple_cnn
 from fedkeel.settings.model import Model
+from fl_lab.results.exports import tracing
 from tests.support.daemons import answer, complaint, history, succeeds, write_config
 from tests.support.in_process import InProcessRun, same, samples
 
@@ -139,6 +140,27 @@ def test_a_personal_model_exports_and_adapts_to_a_darker_site(images, tmp_path):
     assert "200 samples" in answer("adapt", model, site, "--out", adapted)
     assert scored(adapted, site) > scored(model, site) + 0.1
     same(load_file(adapted), load_file(model), exactly=True, but=("_mean", "_var"))
+
+
+def test_adapting_never_harms_a_site_with_few_classes(run, images, tmp_path):
+    model, adapted = tmp_path / "model.safetensors", tmp_path / "adapted.safetensors"
+    answer("export", run, "--out", model)
+    site, unlabelled = tmp_path / "site", tmp_path / "unlabelled"
+    shutil.copytree(images / "test" / "trouser", site / "trouser")
+    shutil.copytree(images / "test" / "trouser", unlabelled)
+    answer("adapt", model, unlabelled, "--out", adapted, "--force")
+    assert scored(adapted, site) < scored(model, site) - 0.1
+    assert "of its 10 classes" in complaint("adapt", model, unlabelled, "--out", adapted)
+    assert "would lower the accuracy" in answer("adapt", model, site, "--out", adapted)
+    assert scored(adapted, site) == scored(model, site)
+
+
+def test_a_large_onnx_model_has_its_weights_in_a_second_file(run, images, tmp_path, monkeypatch):
+    monkeypatch.setattr(tracing, "LARGEST_IN_ONE_FILE", 1000)
+    answer("export", run, "--out", model := tmp_path / "model.onnx")
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["model.onnx", "model.onnx.data"]
+    assert model.stat().st_size < 100_000
+    assert scored(model, images) == history(run)[-1]["accuracy"]
 
 
 @pytest.mark.parametrize("norm", ["hbn", "bn", "gn"])
