@@ -10,7 +10,7 @@ from fedkeel.app import App, Setup
 from fedkeel.errors import UserError
 
 if TYPE_CHECKING:
-    from fedkeel.tables.numbers import read_table
+    from fedkeel.tables.cells import read_table
 
 __all__ = ["App", "Setup", "UserError", "read_table"]
 
@@ -20,5 +20,5 @@ def __getattr__(name: str) -> Any:
     if name in ("methods", "nn"):
         return importlib.import_module(f"fedkeel.{name}")
     if name == "read_table":
-        return importlib.import_module("fedkeel.tables.numbers").read_table
+        return importlib.import_module("fedkeel.tables.cells").read_table
     raise AttributeError(f"module 'fedkeel' has no attribute {name!r}")

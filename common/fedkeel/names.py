@@ -3,12 +3,26 @@
 import itertools
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
+
+# Words so short that they could be taken for codes, in which case counts.
+_SHORT_WORDS = {"y", "n", "no", "t", "f", "m", "ok", "ja", "si", "on"}
 
 
 def name_key(name: str) -> str:
     """Returns a key that is equal for names that differ only in case, Unicode form or padding."""
     return unicodedata.normalize("NFC", unicodedata.normalize("NFD", name.strip()).casefold())
+
+
+def spelling(name: str) -> str:
+    """Returns a class or category in one Unicode form, and "1" for "1.0". Its case is kept."""
+    return unicodedata.normalize("NFC", whole(name.strip()))
+
+
+def words(name: str) -> list[str]:
+    """Returns the words and numbers of a name, in lower case: test, set and 2 for "TestSet_2"."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})", " ", name)
+    return re.findall(r"[^\W\d_]+|\d+", name_key(spaced))
 
 
 def value_key(name: str) -> str:
@@ -19,6 +33,55 @@ def value_key(name: str) -> str:
 def whole(text: str) -> str:
     """Returns "1" for "1.0" or "1,0", as some programs save it. Other text is unchanged."""
     return re.sub(r"^(-?[0-9]+)[.,]0+$", r"\1", text)
+
+
+def is_one_word(spellings: Collection[str]) -> bool:
+    """Returns whether names that differ only by case are a word as people type it.
+
+    "Male" and "male" are. In codes such as "AA" and "Aa", the case is the meaning.
+    """
+    key = name_key(next(iter(spellings)))
+    is_word = sum(map(str.isalpha, key)) > 2 or key in _SHORT_WORDS
+    return is_word and all(
+        text in (text.lower(), text.upper(), text.title(), text.capitalize()) for text in spellings
+    )
+
+
+class Listed:
+    """Finds the names that one file or folder uses in a list of classes or categories.
+
+    A name matches in another case only where that is certain. So it does not if the list has
+    several cases of it, or if it is a code of which the file uses several cases.
+    """
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self._names = names
+        self._exact = {spelling(name): place for place, name in enumerate(names)}
+        self._in_any_case: dict[str, list[int]] = {}
+        for place, name in enumerate(names):
+            self._in_any_case.setdefault(value_key(name), []).append(place)
+
+    def place(self, name: str, used: dict[int, set[str]]) -> int | None:
+        """Returns the name's index, or None. Raises ValueError if its case leaves a doubt.
+
+        `used` keeps the spellings that the same file has had for each index.
+        """
+        places = self._in_any_case.get(value_key(name))
+        if not places:
+            return None
+        place = self._exact.get(spelling(name))
+        if place is None and len(places) > 1:
+            listed = " and ".join(repr(self._names[each]) for each in places)
+            raise ValueError(f"differs only by case from {listed}, which are listed apart")
+        place = places[0] if place is None else place
+        spellings = used.setdefault(place, set())
+        spellings.add(spelling(name))
+        if len(spellings) > 1 and not is_one_word(spellings):
+            other = min(spellings - {spelling(name)})
+            raise ValueError(
+                f"stands beside {other!r}, though only {self._names[place]!r} is listed"
+            )
+        return place
 
 
 def lookalikes(names: Iterable[str]) -> tuple[str, str] | None:

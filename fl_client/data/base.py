@@ -16,6 +16,8 @@ from fedkeel.tensors.bundles import Array
 class Data(ABC):
     """The samples of one split, in a fixed order."""
 
+    notes: Sequence[str] = ()  # On what the reader passed over. Only the training split has any.
+
     @abstractmethod
     def __len__(self) -> int: ...
 
@@ -86,6 +88,11 @@ class Splits(NamedTuple):
     train: Data
     test: Data
     validation: Data
+
+    @property
+    def notes(self) -> Sequence[str]:
+        """A few lines on the files, sheets and columns at this place that are not used."""
+        return self.train.notes
 
     def checked(self) -> "Splits":
         return Splits(*(split.checked() for split in self))

@@ -5,6 +5,7 @@ import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,7 +21,7 @@ from fedkeel.errors import TaskError, UserError
 from fedkeel.settings.model import Model
 from fedkeel.tensors.bundles import Array
 from fl_client import apps, watchdog
-from fl_client.data import folders
+from fl_client.data import folders, image_folder, splits
 from fl_client.data.base import Data, Splits
 from fl_client.data.batches import Collated, collate_function, unpack
 from fl_client.data.workers import Workers
@@ -28,36 +29,51 @@ from fl_client.data.workers import Workers
 _LABELS_BATCH = 64
 
 
-def read(root: Path, model: Model, app: App, validating: bool = False) -> Splits:
-    """Calls the app's data function, and checks what it returns.
-
-    Unless the run is `validating`, validation samples only stand in for missing test samples.
-    """
-    assert app.data
-    folders.check_exists(root)
+def read(root: Path, model: Model, app: App, validation: bool | None = None) -> Splits:
+    """Calls the app's data function, and checks what it returns."""
     with apps.running("the app's data function"):
-        with _seeded(root):
-            given: Any = app.data(root, model.setup())
-        parts = list(given) if _is_several_datasets(given) else [given, None]
-        if len(parts) not in (2, 3) or not all(p is None or _is_dataset(p) for p in parts):
-            raise UserError(
-                f"the app's data function gave a {type(given).__name__}; "
-                "return a Dataset, a pair (train, test) or a triple (train, validation, test)"
-            )
-        if len(parts) == 2:
-            parts.insert(1, None)
-        train, validation, test = (Examples.of(() if p is None else p, app) for p in parts)
+        parts = image_folder.numbered(partial(_call, root, model, app), model, _target_of(app))
+        train, held, test = (Examples.of(() if p is None else p, app) for p in parts)
     if app.workers:
         workers = Workers([p for p in parts if _is_indexed(p)], collate_function(app), app.workers)
-        train, validation, test = (
+        train, held, test = (
             replace(split, workers=workers if _is_indexed(part) else None)
-            for split, part in zip((train, validation, test), parts, strict=True)
+            for split, part in zip((train, held, test), parts, strict=True)
         )
-    if not validating:
-        test, validation = test or validation, Examples.of((), app)
-    if not (train or test or validation):
+    if not (train or test or held):
         raise UserError(f"the app found no samples in {root}; check the path")
-    return Splits(train, test, validation)
+    nothing = Examples.of((), app)
+    if not (test or held) and (split := splits.of_unmarked(root)) != splits.TRAIN:
+        test, held = (train, nothing) if split == splits.TEST else (nothing, train)
+        train = nothing
+    return Splits(*splits.arranged(train, test, held, nothing, validation))
+
+
+def _call(root: Path, model: Model, app: App) -> list[Any]:
+    """Returns the app's training, validation and test Datasets. Each may be None."""
+    assert app.data
+    folders.check_exists(root)
+    with _seeded(root):
+        given: Any = app.data(root, model.setup())
+    parts = list(given) if _is_several_datasets(given) else [given, None]
+    if len(parts) not in (2, 3) or not all(p is None or _is_dataset(p) for p in parts):
+        raise UserError(
+            f"the app's data function gave a {type(given).__name__}; "
+            "return a Dataset, a pair (train, test) or a triple (train, validation, test)"
+        )
+    return parts if len(parts) == 3 else [parts[0], None, parts[1]]
+
+
+def _target_of(app: App) -> image_folder.TargetOf:
+    def target_of(sample: Any) -> int | None:
+        try:
+            target = unpack(collate_function(app)([sample]), app).target
+        except TaskError:  # The app's own functions may need no target.
+            return None
+        is_single = isinstance(target, Tensor) and target.numel() == 1
+        return int(target) if is_single and float(target).is_integer() else None
+
+    return target_of
 
 
 @contextmanager

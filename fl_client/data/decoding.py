@@ -12,9 +12,9 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from fedkeel.errors import UserError
 from fedkeel.process.disk import stamp
-from fedkeel.settings.model import Model
+from fedkeel.settings.model import HIGH_BYTE, Model
 from fedkeel.tensors.bundles import Array
-from fl_client.data import deep
+from fl_client.data import deep, folders
 from fl_client.data.deep import Deep
 
 log = structlog.get_logger()
@@ -22,11 +22,11 @@ log = structlog.get_logger()
 MAX_PIXELS = 80_000_000
 CACHE_MB = 1024
 
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
 _TOO_LARGE = f"it is over the limit of {MAX_PIXELS // 10**6} megapixels"
 _DIM = 1 / 8  # Deep images are warned of if none reaches this fraction of the pixel range.
 
 Picture = str | Array  # A file's path, or the pixels of a published data set.
+PixelRange = Sequence[int] | str | None  # As `model.pixel_range`.
 
 
 class Decoded(NamedTuple):
@@ -41,28 +41,41 @@ class _Checked(NamedTuple):
     fault: str | None
 
 
-def decode(picture: Picture, size: int, pixel_range: Sequence[int] | None = None) -> Array:
+def decode(picture: Picture, size: int, pixel_range: PixelRange = None) -> Array:
     """Returns RGB values from 0 to 255, of shape (size, size, 3).
 
-    A deep image gives float32 under a `pixel_range`, and its high 8 bits without one. A bad file
-    may raise an error of any type, since the decoders differ.
+    A deep image gives float32, and raises a UserError if there is no `pixel_range`. A bad file may
+    raise an error of any other type, since the decoders differ.
     """
     return _decode(picture, size, pixel_range).pixels
 
 
-def _decode(picture: Picture, size: int, pixel_range: Sequence[int] | None) -> Decoded:
+def _ends(pixel_range: PixelRange) -> Sequence[int] | None:
+    """Returns the values of black and of white, if the setting gives them."""
+    return None if isinstance(pixel_range, str) else pixel_range
+
+
+def _decode(picture: Picture, size: int, pixel_range: PixelRange) -> Decoded:
+    ends = _ends(pixel_range)
     if not isinstance(picture, str):
         if picture.dtype == np.uint8:
             return Decoded(_eight_bits(Image.fromarray(picture), size))
-        assert pixel_range, "ImageCache.check_arrays refuses deep arrays without a range"
-        return Decoded(Deep.of(picture).scaled(size, pixel_range), True)
+        assert ends, "ImageCache.check_arrays refuses deep arrays without a range"
+        return Decoded(Deep.of(picture).scaled(size, ends), True)
     with _opened(picture) as (file, stream):
-        is_deep = deep.is_deep(file)
-        if is_deep and pixel_range:
-            return Decoded(deep.read(file, stream).scaled(size, pixel_range), True)
-        if file.mode == "F" or (file.mode, file.format) == ("I", "TIFF"):
+        is_deep = deep.is_deep(file, stream)
+        if is_deep and ends:
+            return Decoded(deep.read(file, stream).scaled(size, ends), True)
+        if is_deep and pixel_range != HIGH_BYTE:
+            needed = deep.covering(*deep.read(file, stream).extent)
+            raise UserError(
+                f"{picture} has more than 8 bits a value, and the model has no scale for that; "
+                f"train with pixel_range = {needed} under [model], or with the widest range that "
+                "`fedkeel check` prints on any device"
+            )
+        if file.mode == "F" or (file.mode == "I" and file.format != "PPM"):
             if is_deep:
-                raise ValueError("it holds signed values, and model.pixel_range is not set")
+                raise ValueError("it holds signed values, which need a model.pixel_range")
             raise ValueError("it holds 32-bit values, whose range is not known")
         return Decoded(_eight_bits(ImageOps.exif_transpose(file), size), is_deep)
 
@@ -85,7 +98,7 @@ def deep_extent(picture: Picture) -> tuple[int, int] | None:
         if not deep.may_be_deep(picture):
             return None
         with _opened(picture) as (file, stream):
-            return deep.read(file, stream).extent if deep.is_deep(file) else None
+            return deep.read(file, stream).extent if deep.is_deep(file, stream) else None
     except Exception:  # An unreadable file is reported later, when it is decoded.
         return None
 
@@ -99,7 +112,7 @@ def _opened(path: str) -> Iterator[tuple[Image.Image, BinaryIO]]:
         # Pillow gets a stream: given a path, it maps the file and then rotates some TIFFs wrongly.
         with warnings.catch_warnings(), open(path, "rb") as stream:
             warnings.simplefilter("ignore")  # Pillow warns of size, transparency and EXIF data.
-            with Image.open(stream, formats=_FORMATS) as file:
+            with Image.open(stream, formats=folders.image_formats()) as file:
                 if file.width * file.height > MAX_PIXELS:
                     raise ValueError(_TOO_LARGE)
                 yield file, stream
@@ -116,12 +129,12 @@ class ImageCache:
     """
 
     def __init__(
-        self, size: int, megabytes: int = CACHE_MB, pixel_range: Sequence[int] | None = None
+        self, size: int, megabytes: int = CACHE_MB, pixel_range: PixelRange = None
     ) -> None:
         self.size = size
         self.pixel_range = pixel_range
         self.faults = 0  # How many files were found to be unreadable.
-        bytes_per_value = 4 if pixel_range else 1
+        bytes_per_value = 4 if _ends(pixel_range) else 1
         self._max_images = (megabytes << 20) // (3 * size * size * bytes_per_value)
         self._pixels: dict[str, Array] = {}
         self._checked: dict[str, _Checked] = {}
@@ -150,11 +163,29 @@ class ImageCache:
                 self._brightest = max((pixels.max() / 255, path), self._brightest or (0, ""))
             if len(self._pixels) < self._max_images:
                 self._pixels[path] = pixels
+        except UserError:
+            raise
         except Exception as error:
             why = str(error) or type(error).__name__
             self.faults += 1
         self._checked[path] = _Checked(current, why)
         return why, True
+
+    def check_some_readable(self, pictures: Sequence[Picture], where: str) -> None:
+        """Raises UserError if none of a class's images can be read, so that it would vanish."""
+        why = ""
+        for picture in pictures:
+            if not isinstance(picture, str) or picture in self._pixels:
+                return
+            try:
+                _decode(picture, self.size, self.pixel_range)
+            except UserError:
+                raise
+            except Exception as error:
+                why = why or f"{picture} ({str(error) or type(error).__name__})"
+            else:
+                return
+        raise UserError(f"no image of {where} can be read, such as {why}; replace or remove them")
 
     def check_arrays(self, pictures: Iterable[Picture]) -> None:
         """Raises UserError if deep images of an .npz file lie outside the federation's range."""
@@ -164,7 +195,7 @@ class ImageCache:
             return
         least = min(low for low, _ in extents)
         most = max(high for _, high in extents)
-        ends = self.pixel_range
+        ends = _ends(self.pixel_range)
         if not ends or least < ends[0] or most > ends[1]:
             raise UserError(
                 f"the .npz images hold values from {least} to {most}, and model.pixel_range is "
@@ -177,7 +208,7 @@ class ImageCache:
         if self._warned or not self._brightest:
             return
         level, path = self._brightest
-        if not self.pixel_range:
+        if self.pixel_range == HIGH_BYTE:
             self._warned = True
             log.warning(
                 "deep images are cut to their high 8 bits, which leaves those of 10 or 12 bits "

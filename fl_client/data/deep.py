@@ -63,17 +63,35 @@ def may_be_deep(path: str) -> bool:
         with open(path, "rb", buffering=0) as stream:
             header = stream.read(_PNG_DEPTH_AT + 1)
         return header[_PNG_DEPTH_AT:] == bytes([16])
-    return suffix in (".pgm", ".ppm", ".tif", ".tiff")
+    return Image.registered_extensions().get(suffix) not in ("JPEG", "BMP", "GIF", "WEBP")
 
 
-def is_deep(file: Any) -> bool:
+def is_deep(file: Any, stream: BinaryIO) -> bool:
     """Returns whether a file has 9 to 16 bits a value. Pillow must not have loaded it yet."""
     if file.format == "TIFF":
         bits = max(file.tag_v2.get(_TAG.BitsPerSample, (1,)))
         return bool(8 < bits <= 16 and file.mode != "F")
     if file.format == "PPM":
-        return _netpbm_max_value(file) > 255
-    return bool(file.format == "PNG" and ";16" in file.tile[0].args)
+        return file.mode != "F" and _netpbm_max_value(file) > 255
+    if file.format == "JPEG2000":
+        return _jpeg_2000_bits(stream) > 8
+    if file.format == "SGI":
+        return _start_of(stream)[3] == 2  # Its bytes for each value.
+    return bool(";16" in (file.tile[0].args if file.format == "PNG" else file.mode))
+
+
+def _start_of(stream: BinaryIO) -> bytes:
+    position = stream.tell()
+    stream.seek(0)
+    start = stream.read(1 << 20)
+    stream.seek(position)
+    return start
+
+
+def _jpeg_2000_bits(stream: BinaryIO) -> int:
+    """Reads the first channel's depth from the SIZ segment, with which the code stream begins."""
+    start = _start_of(stream)
+    return (start[start.index(b"\xff\x4f\xff\x51") + 42] & 0x7F) + 1
 
 
 def read(file: Any, stream: BinaryIO) -> Deep:
@@ -84,6 +102,13 @@ def read(file: Any, stream: BinaryIO) -> Deep:
     """
     if file.format == "PPM":
         return Deep.of(_read_netpbm(file, stream))
+    if file.format == "JPEG2000":
+        import imagecodecs
+
+        stream.seek(0)
+        return Deep.of(imagecodecs.jpeg2k_decode(stream.read()))
+    if file.format not in ("PNG", "TIFF"):
+        raise ValueError(f"it is a 16-bit {file.format} file; save it as PNG or TIFF")
     tags = file.tag_v2 if file.format == "TIFF" else {}
     inverted = tags.get(_TAG.PhotometricInterpretation) == _WHITE_IS_ZERO
     if file.mode.startswith("I;16"):

@@ -1,24 +1,17 @@
-"""Finds the images in a data folder, by split and class."""
+"""Lists the folders, files and images at a place, without what other programs left there."""
 
 import os
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
-import structlog
+from PIL import Image, ImageFile
 
 from fedkeel.errors import UserError
 from fedkeel.names import name_key
-from fl_client.data.groups import Found, Group
 
-log = structlog.get_logger()
-
-EXTENSIONS = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
-_LAYOUT = "put images in train/<class>/ and perhaps test/<class>/, or in class folders"
-_SPLITS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("test", "testing"), "test"),
-    **dict.fromkeys(("val", "valid", "validation"), "val"),
-}
+# Pillow only recognises an MPEG, and hands an EPS, which is a program, to Ghostscript.
+_NOT_DECODED = ("EPS", "MPEG")
 _SYSTEM_FOLDERS = (
     "__MACOSX",
     "__pycache__",
@@ -27,6 +20,22 @@ _SYSTEM_FOLDERS = (
     "System Volume Information",
     "lost+found",
 )
+
+
+@cache
+def image_formats() -> tuple[str, ...]:
+    """Returns the formats that the installed Pillow, with any plug-in, decodes by itself."""
+    Image.init()
+    stubs = {kind.format for kind in ImageFile.StubImageFile.__subclasses__()}
+    return tuple(name for name in Image.ID if name not in stubs and name not in _NOT_DECODED)
+
+
+@cache
+def image_extensions() -> tuple[str, ...]:
+    formats = (*image_formats(), "MPO")  # JPEG's reader opens those.
+    return tuple(
+        ending for ending, name in Image.registered_extensions().items() if name in formats
+    )
 
 
 def hidden(name: str) -> bool:
@@ -59,26 +68,16 @@ def files_below(folder: Path, extensions: tuple[str, ...] = ("",)) -> Iterator[s
 
 
 def images_below(folder: Path) -> list[str]:
+    return sorted(files_below(folder, image_extensions()), key=image_order)
+
+
+def image_order(file: str) -> tuple[str, str]:
     # The order decides the batches, so it must not depend on a name's case, form or extension.
-    files = files_below(folder, EXTENSIONS)
-    return sorted(files, key=lambda file: (name_key(os.path.splitext(file)[0]), file))
+    return name_key(os.path.splitext(file)[0]), file
 
 
-def class_folders(folder: Path | None) -> list[Group]:
-    """Returns a group for each subfolder that holds images."""
-    if folder is None:
-        return []
-    groups = []
-    seen: dict[str, Path] = {}
-    for child in subfolders(folder):
-        files = images_below(child)
-        if not files:
-            continue
-        first = seen.setdefault(name_key(child.name), child)
-        if first != child:
-            raise UserError(f"{first} and {child} are the same class; merge them")
-        groups.append(Group(child.name, f"the class folder {child}", files))
-    return groups
+def has_images(folder: Path) -> bool:
+    return any(files_below(folder, image_extensions()))
 
 
 def check_exists(root: Path) -> None:
@@ -91,66 +90,5 @@ def check_folder(root: Path) -> None:
     if not root.is_dir():
         raise UserError(
             f"{root} is a file, not a data folder; if it is an archive, unpack it, "
-            "and if it is a table, set model.label"
+            'and if it is a table, set model.label, with name = "mlp"'
         )
-
-
-def split_named(name: str) -> str | None:
-    """Returns "train", "test" or "val" if the name is a spelling of one, or else None."""
-    return _SPLITS.get(name_key(name))
-
-
-def scan(root: Path, validating: bool = False) -> Found:
-    """Returns the images in train/<class>/ and test/<class>/, or else in <class>/.
-
-    Unless the run is `validating`, val/ only stands in for a missing test/.
-    """
-    children = subfolders(root)
-    splits = _split_folders(children)
-    train_folder, test_folder = splits.get("train"), splits.get("test")
-    val_folder = splits.get("val") if validating else None
-    if "val" in splits and not validating and not class_folders(test_folder):
-        test_folder = splits["val"]
-    found = Found(*map(class_folders, (train_folder, test_folder, val_folder)))
-
-    if found.train:
-        used = (
-            train_folder,
-            test_folder if found.test else None,
-            val_folder if found.validation else None,
-        )
-        for child in children:
-            if child not in used and _has_images(child):
-                log.warning(
-                    "images passed over, since they are in no split's classes", path=str(child)
-                )
-    elif any(_has_images(child) for child in children if child not in (test_folder, val_folder)):
-        # These are class folders, of which one may be called "train". But beside a test split, or
-        # in a lone train/, the images were meant to be in train/<class>/.
-        if found.test or found.validation or children == [train_folder]:
-            raise UserError(
-                f"{root} has images outside train/<class>/ and test/<class>/; {_LAYOUT}"
-            )
-        found = Found(class_folders(root), [])
-
-    if not any(found):
-        advice = "for a table, set model.label" if any(files_below(root, (".csv",))) else _LAYOUT
-        raise UserError(f"the data folder {root} holds no images in class folders; {advice}")
-    return found
-
-
-def _split_folders(children: list[Path]) -> dict[str, Path]:
-    """Returns the folders that are named after a split, by that split."""
-    splits: dict[str, Path] = {}
-    for child in children:
-        split = split_named(child.name)
-        if split is None:
-            continue
-        if split in splits:
-            raise UserError(f"{splits[split]} and {child} are the same split; merge them")
-        splits[split] = child
-    return splits
-
-
-def _has_images(folder: Path) -> bool:
-    return any(files_below(folder, EXTENSIONS))

@@ -1,74 +1,94 @@
 """Groups the samples that a reader finds by class, and gives them the federation's labels."""
 
-import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from fedkeel.errors import UserError, nearest
-from fedkeel.names import bare, name_key
+from fedkeel.names import Listed, bare, value_key
 
 
 class Group(NamedTuple):
-    """The samples of one class, under the name that the data gives it."""
+    """The samples of one class in one file or folder, under the name that it has there."""
 
     name: str
     where: str  # Describes it in a message, as in "the class folder train/cat".
     items: list[Any]  # Paths of images, arrays of pixels, or the code of a table's label.
+    source: str  # The file, or the folder above the class folder.
     numbered: bool = False  # Its name is a class number, which may stand for a listed name.
+    value: float | None = None  # The label as a number, where it may be a measurement.
 
 
-class Found(NamedTuple):
+@dataclass(frozen=True)
+class Found:
     """What a reader found in each split, before the classes are numbered."""
 
     train: list[Group]
     test: list[Group]
     validation: Sequence[Group] = ()
+    notes: Sequence[str] = ()  # On what was passed over.
+    label: str | None = None  # The column that the labels are from, if they are from a table.
+
+    def __iter__(self) -> Iterator[Sequence[Group]]:
+        return iter((self.train, self.test, self.validation))
+
+    def items(self) -> Iterator[Any]:
+        return (item for split in self for group in split for item in group.items)
 
 
 def grouped(names: Iterable[str], items: Iterable[Any], source: object) -> list[Group]:
     """Groups items by their class names. `source` names their file or folder in messages."""
     groups: dict[str, Group] = {}
     for name, item in zip(names, items, strict=True):
-        key = name_key(name)
-        if key not in groups:
-            groups[key] = Group(name, f"the class {name!r:.80} in {source}", [])
-        groups[key].items.append(item)
+        if name not in groups:
+            groups[name] = Group(name, f"the class {name!r:.80} in {source}", [], str(source))
+        groups[name].items.append(item)
     return list(groups.values())
 
 
-def class_names(groups: Iterable[Group]) -> list[str]:
-    """Returns the distinct class names, sorted alphabetically or, if all are numbered, by value."""
-    found = {name_key(group.name): group for group in groups}
-    numbered = all(group.numbered for group in found.values())
-    keys = sorted(found, key=int) if numbered else sorted(found)
-    return [unicodedata.normalize("NFC", found[key].name.strip()) for key in keys]
-
-
-def label(groups: Iterable[Group], classes: Sequence[str]) -> tuple[list[Any], list[int]]:
-    """Returns all items, sorted by class, and the label of each.
-
-    A label is an index into the federation's `classes`, whichever of them these groups hold.
-    """
-    by_name = {name_key(name): index for index, name in enumerate(classes)}
+def class_numbers(groups: Sequence[Group], classes: Sequence[str]) -> list[int]:
+    """Returns each group's index in the federation's `classes`, whichever of them are here."""
+    by_name = Listed(classes)
     # A class number stands for a position in the list, unless the list itself holds numbers.
-    if any(key.lstrip("-").isdecimal() for key in by_name):
+    if any(value_key(name).lstrip("-").isdecimal() for name in classes):
         by_number = by_name
     else:
-        by_number = {str(index): index for index in range(len(classes))}
-
-    def label_of(group: Group) -> int:
+        by_number = Listed([str(index) for index in range(len(classes))])
+    used: dict[str, dict[int, set[str]]] = {}
+    numbers = []
+    for group in groups:
         known = by_number if group.numbered else by_name
-        index = known.get(name_key(group.name))
-        if index is None:
+        try:
+            number = known.place(group.name, used.setdefault(group.source, {}))
+        except ValueError as doubt:
+            advice = "correct its case, or train with each in model.classes"
+            raise UserError(f"{group.where} {doubt}; {advice}") from None
+        if number is None:
             raise _unknown_class(group, classes)
-        return index
+        numbers.append(number)
+    return numbers
 
-    items: list[Any] = []
-    labels: list[int] = []
-    for group in sorted(groups, key=label_of):
-        items += group.items
-        labels += [label_of(group)] * len(group.items)
-    return items, labels
+
+def label(groups: Sequence[Group], classes: Sequence[str]) -> tuple[list[Any], list[int]]:
+    """Returns all items, sorted by class, and the class number of each."""
+    return _in_order(groups, class_numbers(groups, classes))
+
+
+def measured(groups: Sequence[Group]) -> tuple[list[Any], list[float]]:
+    """Returns all items, sorted by their labels, and each one's label as a number."""
+    for group in groups:
+        if group.value is None:
+            raise UserError(
+                f'{group.where} is no measurement, and model.task is "regression"; give each '
+                "image a number in a table beside the images, or remove that key"
+            )
+    return _in_order(groups, [group.value for group in groups])
+
+
+def _in_order(groups: Sequence[Group], labels: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    pairs = sorted(zip(groups, labels, strict=True), key=lambda pair: pair[1])
+    items = [item for group, _ in pairs for item in group.items]
+    return items, [each for group, each in pairs for _ in group.items]
 
 
 def _unknown_class(group: Group, classes: Sequence[str]) -> UserError:

@@ -1,5 +1,6 @@
 """Makes batches of images, augmented and normalised."""
 
+import csv
 import os
 import shutil
 import zlib
@@ -15,6 +16,7 @@ from PIL import Image
 
 from fedkeel.batch import Batch
 from fedkeel.errors import TaskError, UserError
+from fedkeel.names import spelling
 from fedkeel.process.disk import stamp
 from fedkeel.settings.config import Recipe
 from fedkeel.tensors.bundles import Array
@@ -39,24 +41,26 @@ class Images(Data):
     image_cache: ImageCache
     whole_size: int = 0  # If these are a subset, the number of images that they were taken from.
     transform: Transform | None = None  # The app's.
+    notes: Sequence[str] = ()
 
     @classmethod
     def of(
         cls,
         items: list[Any],
-        labels: list[int],
+        labels: Sequence[float],
         recipe: Recipe,
         image_cache: ImageCache,
         transform: Transform | None = None,
     ) -> Self:
         image_cache.check_arrays(items)
-        return cls(items, np.array(labels, np.int64), recipe, image_cache, transform=transform)
+        targets = np.array(labels, np.float32 if recipe.model.is_regression else np.int64)
+        return cls(items, targets, recipe, image_cache, transform=transform)
 
     def __len__(self) -> int:
         return len(self.items)
 
-    def labels(self) -> Array:
-        return self.targets
+    def labels(self) -> Array | None:
+        return None if self.recipe.model.is_regression else self.targets
 
     def subset(self, indices: Array) -> Self:
         items = [self.items[index] for index in indices]
@@ -148,15 +152,36 @@ class Images(Data):
         return sizes_or_checksums, self.targets.tolist()
 
     def write(self, folder: Path, split: str) -> None:
-        classes = self.recipe.model.classes or ()
+        model = self.recipe.model
+        classes = model.classes or ()
+        has_table = model.label or model.is_regression
+        rows = [["image", model.label or "label"]]
         for number, (item, target) in enumerate(zip(self.items, self.targets, strict=True)):
-            class_folder = folder / split / classes[target]
-            if class_folder.parent != folder / split or class_folder.name == "..":
-                raise UserError(f"the class {classes[target]!r} cannot name a folder; rename it")
-            class_folder.mkdir(parents=True, exist_ok=True)
-            if isinstance(item, str):
-                shutil.copyfile(item, class_folder / f"{number:07}{os.path.splitext(item)[1]}")
-            elif item.dtype == np.uint8:
-                Image.fromarray(item).save(class_folder / f"{number:07}.png")
-            else:
-                write_tiff(item, class_folder / f"{number:07}.tif")
+            name = str(target) if model.is_regression else classes[target]
+            parent = folder / split if has_table else _class_folder(folder / split, name)
+            parent.mkdir(parents=True, exist_ok=True)
+            file = _save(item, parent / f"{number:07}")
+            rows.append([f"{split}/{file.name}", name])
+        if has_table:
+            with (folder / f"{split}.csv").open("w", encoding="utf-8", newline="") as table:
+                csv.writer(table).writerows(rows)
+
+
+def _class_folder(parent: Path, name: str) -> Path:
+    folder = parent / name
+    if folder.parent != parent or folder.name == "..":
+        raise UserError(f"the class {name!r} cannot name a folder; rename it")
+    if folder.exists() and spelling(name) not in map(spelling, os.listdir(parent)):
+        raise UserError(f"this disk takes the class {name!r} for one in another case; rename it")
+    return folder
+
+
+def _save(item: Picture, stem: Path) -> Path:
+    """Writes an image in a form that loses nothing. Returns its path, with the extension."""
+    if isinstance(item, str):
+        return Path(shutil.copyfile(item, f"{stem}{os.path.splitext(item)[1]}"))
+    if item.dtype == np.uint8:
+        Image.fromarray(item).save(path := stem.with_suffix(".png"))
+    else:
+        write_tiff(item, path := stem.with_suffix(".tif"))
+    return path

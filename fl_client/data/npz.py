@@ -11,9 +11,11 @@ import numpy as np
 import psutil
 
 from fedkeel.errors import UserError
+from fedkeel.names import words
 from fedkeel.tensors.bundles import Array
-from fl_client.data import folders
+from fl_client.data import folders, splits, unused
 from fl_client.data.groups import Found, Group, grouped
+from fl_client.data.splits import TEST, TRAIN, VALIDATION, Mark
 
 # A word that names an array of images, and the word that names its labels.
 _LABELS_WORD = {"images": "labels", "x": "y"}
@@ -21,10 +23,10 @@ _LAYOUT = "save train_images and train_labels in it, and perhaps test_images and
 
 
 class _Part(NamedTuple):
-    """Says where one array of images is, and which split it belongs to."""
+    """Says where one array of images is, and what marks its split."""
 
     path: Path
-    split: str
+    marks: list[Mark]  # In its file's path, and in its own name.
     images: str  # The array's name in the file.
     labels: str | None  # The name of its labels' array, if the file has one.
 
@@ -37,29 +39,32 @@ def files(root: Path) -> list[Path]:
     """Returns `root` if it is an .npz file, or the .npz files of a folder with no image files."""
     if not root.is_dir():
         return [root] if is_npz(root) else []
-    if any(folders.files_below(root, folders.EXTENSIONS)):
+    if folders.has_images(root):
         return []
     return sorted(map(Path, folders.files_below(root, (".npz",))))
 
 
-def scan(root: Path, validating: bool = False) -> Found | None:
-    """Returns the images by class, or None if `root` has no .npz data.
-
-    Unless the run is `validating`, the validation images only stand in for missing test images.
-    """
+def scan(root: Path, validation: bool | None = None) -> Found | None:
+    """Returns the images by class, or None if `root` has no .npz data."""
     parts: dict[str, _Part] = {}
     for part in _parts(root):
-        first = parts.setdefault(part.split, part)
+        where = f"{part.images} in {part.path}"
+        split = splits.decide(part.marks, where) or splits.of_unmarked(root)
+        first = parts.setdefault(split, part)
         if first != part:
             raise UserError(
-                f"{first.images} in {first.path} and {part.images} in {part.path} are both "
-                f"{part.split} images; name one file, or give each a folder of its own"
+                f"{first.images} in {first.path} and {where} are both {split} images; "
+                "name one file, or give each a folder of its own"
             )
     if not parts:
         return None
-    if validating:
-        return Found(*(_groups(parts.get(split)) for split in ("train", "test", "val")))
-    return Found(_groups(parts.get("train")), _groups(parts.get("test") or parts.get("val")))
+    chosen = splits.arranged(
+        parts.get(TRAIN), parts.get(TEST), parts.get(VALIDATION), None, validation
+    )
+    notes = unused.files_at(root, files(root))
+    notes += [f"{p.images} in {p.path} is not used" for p in parts.values() if p not in chosen]
+    train, test, held = map(_groups, chosen)
+    return Found(train, test, held, notes)
 
 
 def every_image(root: Path) -> dict[str, Array]:
@@ -88,32 +93,22 @@ def _opened(path: Path) -> Iterator[Any]:
 
 def _parts(root: Path) -> Iterator[_Part]:
     """Yields each array of images, found by the words in its name, as in `train_images`."""
-    for path in files(root):
+    for path, file_marks in splits.file_marks(root, files(root)).items():
         with _opened(path) as archive:
-            keys = {frozenset(key.lower().split("_")): key for key in archive.files}
-        default_split = _split_of_file(path, root)
+            keys = {frozenset(words(key)): key for key in archive.files}
         found = []
-        for words, key in keys.items():
+        for key_words, key in keys.items():
             for images_word, labels_word in _LABELS_WORD.items():
-                if images_word not in words:
-                    continue
-                other_words = words - {images_word}
-                split = folders.split_named("_".join(other_words) or default_split)
-                if split:
-                    found.append(_Part(path, split, key, keys.get(other_words | {labels_word})))
+                other_words = key_words - {images_word}
+                split = splits.named(" ".join(sorted(other_words)))
+                if images_word in key_words and (split or not other_words):
+                    # A file called test.npz is not trained on, whatever its arrays are called.
+                    marks = [*file_marks, Mark(key, split)] if split else file_marks
+                    found.append(_Part(path, marks, key, keys.get(other_words | {labels_word})))
         if not found:
             held = ", ".join(list(keys.values())[:8]) or "nothing"
             raise UserError(f"{path} holds {held:.200}, and no images by a known name; {_LAYOUT}")
         yield from found
-
-
-def _split_of_file(path: Path, root: Path) -> str:
-    """Returns the split that a file's path names, as in test.npz, or else "train"."""
-    names = path.relative_to(root).with_suffix("").parts if root.is_dir() else [path.stem]
-    for name in names:
-        if split := folders.split_named(name):
-            return split
-    return "train"
 
 
 def _array(path: Path, key: str) -> Array:
@@ -178,7 +173,10 @@ def _groups(part: _Part | None) -> list[Group]:
     if labels.dtype.kind in "US":
         names = np.char.decode(labels, "utf-8", "replace") if labels.dtype.kind == "S" else labels
         return grouped(names.tolist(), images, part.path)
-    if labels.dtype.kind not in "biuf" or not all(float(n).is_integer() for n in np.unique(labels)):
-        raise UserError(f"{where} holds no whole class numbers; regression needs an app")
-    groups = grouped((str(int(label)) for label in labels), images, part.path)
-    return [group._replace(numbered=True) for group in groups]
+    if labels.dtype.kind not in "biuf" or not np.isfinite(labels).all():
+        raise UserError(f"{where} holds values that are neither text nor finite numbers")
+    texts = (repr(float(label)).removesuffix(".0") for label in labels)
+    return [
+        group._replace(numbered=float(group.name).is_integer(), value=float(group.name))
+        for group in grouped(texts, images, part.path)
+    ]

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fedkeel.errors import UserError
-from fl_client.data import folders
+from fl_client.data.class_folders import class_folders
 from fl_client.data.groups import Found, Group, grouped
 
 # What `fedkeel download` offers, with torchvision's name for each.
@@ -144,7 +144,7 @@ def _tiny_imagenet(root: Path) -> Found | None:
     pairs = sorted(line.split()[:2] for line in _lines(annotations))
     files = (str(root / "val" / "images" / file) for file, _ in pairs)
     test = grouped((name for _, name in pairs), files, annotations)
-    return Found(folders.class_folders(root / "train"), test)
+    return Found(class_folders(root / "train"), test)
 
 
 def _domainnet(root: Path) -> Found | None:

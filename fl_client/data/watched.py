@@ -1,7 +1,7 @@
 """Holds one client's data, and reads it again when its folder changes."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import structlog
@@ -31,7 +31,17 @@ class WatchedData:
         self.watched = watched
         self._next_scan = 0.0
         self._stamps = self._scan()
-        self.train, self.test, self.validation = read().checked()
+        self._notes: Sequence[str] = ()
+        self.train, self.test, self.validation = self._checked()
+
+    def _checked(self) -> Splits:
+        """Reads the data. A device logs what it newly passes over; a local run prints that."""
+        splits = self._read().checked()
+        for note in splits.notes if self.watched else ():
+            if note not in self._notes:
+                log.warning("data passed over", what=note)
+        self._notes = splits.notes
+        return splits
 
     def _scan(self) -> dict[str, tuple[int, int]]:
         """Returns each file's size and modification time, and sets when to scan next."""
@@ -58,7 +68,7 @@ class WatchedData:
             stamps = self._scan()
             if stamps != self._stamps:
                 self._stamps = stamps
-                self.train, self.test, self.validation = self._read().checked()
+                self.train, self.test, self.validation = self._checked()
                 self._image_cache.keep_only(stamps)
         except (UserError, OSError) as error:
             notes = "".join(getattr(error, "__notes__", ())) or None

@@ -4,16 +4,20 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+import structlog
+
 from fedkeel.app import App
 from fedkeel.errors import UserError
 from fedkeel.process.disk import new_folder
 from fedkeel.settings.config import Config
 from fl_client import data
-from fl_client.data import folders, npz, published, rows
+from fl_client.data import folders, npz, published, tables, unused
 from fl_client.data.base import Data as Data
 from fl_client.data.base import Splits as Splits
 from fl_client.data.decoding import ImageCache
 from fl_client.data.images import Images
+
+log = structlog.get_logger()
 
 
 class Unlabelled(NamedTuple):
@@ -23,13 +27,16 @@ class Unlabelled(NamedTuple):
 
 def read_labelled(root: Path, config: Config, app: App) -> Splits:
     """Returns the training and test samples at `root`."""
-    return data.read(root, config, app, ImageCache.for_model(config.model))
+    found = data.read_to_score(root, config, app, ImageCache.for_model(config.model))
+    for note in found.notes:
+        log.warning("data passed over", what=note)
+    return found
 
 
 def read_unlabelled(root: Path, config: Config, app: App) -> Unlabelled:
     """Returns every image at any depth below `root`, or every row. No label is needed."""
-    if config.model.label:
-        return Unlabelled(*rows.unlabelled(root, config.model))
+    if config.model.is_table:
+        return Unlabelled(*tables.unlabelled(root, config.model))
     folders.check_exists(root)
     image_cache = ImageCache.for_model(config.model)
     if arrays := npz.every_image(root):
@@ -40,6 +47,8 @@ def read_unlabelled(root: Path, config: Config, app: App) -> Unlabelled:
     paths = folders.images_below(root) if root.is_dir() else [str(root)]
     if not paths:
         raise UserError(f"{root} holds no images; check the path")
+    for note in unused.files_at(root, paths):
+        log.warning("data passed over", what=note)
     images = Images.of(paths, [0] * len(paths), config, image_cache, app.transform).checked()
     return Unlabelled(images, [str(item) for item in images.items])
 

@@ -9,22 +9,19 @@ import structlog
 
 from fedkeel.app import App
 from fedkeel.errors import UserError
-from fedkeel.names import lookalikes, name_key
 from fedkeel.settings.config import Config
 from fedkeel.settings.config_file import validate
-from fedkeel.settings.model import Model
-from fedkeel.tensors.bundles import Array
 from fl_client import data
-from fl_client.data import deep, rows
+from fl_client.data import deep, folders, splits, tables
 from fl_client.data.base import Splits
 from fl_client.data.decoding import ImageCache, deep_extent
-from fl_client.data.groups import Found, Group, class_names
-from fl_client.interface.column_survey import other_columns, survey_columns
+from fl_client.data.groups import Found
+from fl_client.data.rows import offsets
+from fl_client.interface import label_survey, scaling
+from fl_client.interface.column_survey import survey_columns
 
 log = structlog.get_logger()
 
-_MOST_CLASSES_GUESSED = 1000  # In a table's label column.
-_FEW_CLASSES = 50  # Past this many, each must stand in two rows on average.
 _UNLIKE = 4  # Times as wide as another, for a site's range of values to be worth a warning.
 
 Surveyed = tuple[Config, dict[Path, Splits]]
@@ -45,16 +42,65 @@ def survey(config: Config, app: App, places: Sequence[Path]) -> Surveyed:
     """Returns the completed settings, and the samples of each folder."""
     data.check_transform(config, app)
     if app.data:
-        image_cache = ImageCache.for_model(config.model)
-        return config, {place: data.read(place, config, app, image_cache) for place in places}
-    return _tables(config, places) if config.model.label else _images(config, app, places)
+        config, found = _own_data(config, app, places)
+    elif config.model.is_table or _is_table_for_app(config, places[0]):
+        data.check_transform(config, app, is_table=True)
+        config, found = _tables(config, places)
+    else:
+        config, found = _images(config, app, places)
+    for place, samples in found.items():
+        # A lone folder's name is often a project's, as in my_test. A site's name says more.
+        if len(places) > 1 or place.is_file():
+            data.check_is_not_held_out(place, samples)
+        if len(places) > 1 and samples.train and splits.of_unmarked(place) != splits.TRAIN:
+            raise UserError(
+                f"{place} is named as test or validation data, and holds training data; "
+                "rename the folder, or move that data to another site"
+            )
+    return config, found
+
+
+def _is_table_for_app(config: Config, place: Path) -> bool:
+    """Returns whether an app's model with a label, and no features yet, is given rows."""
+    if config.model.built_in or not config.model.label:
+        return False
+    if not (place.is_dir() and folders.has_images(place)):
+        return True
+    return not data.has_labelled_images(place, config.model)
+
+
+def _own_data(config: Config, app: App, places: Sequence[Path]) -> Surveyed:
+    from fl_client.data.image_folder import NoClassList  # Imported late, because it loads torch.
+
+    image_cache = ImageCache.for_model(config.model)
+    found, groups = {}, []
+    for place in places:
+        try:
+            found[place] = data.read(place, config, app, image_cache)
+        except NoClassList as unlisted:
+            groups += unlisted.groups
+    if not groups:
+        return config, found
+    classes = label_survey.image_folder_classes(groups, places[0])
+    return _own_data(_with(config, places, classes=classes), app, places)
 
 
 def _images(config: Config, app: App, places: Sequence[Path]) -> Surveyed:
-    found = {place: data.find(place, config.evaluation.validation) for place in places}
-    if not config.model.classes:
-        groups = [group for each in found.values() for group in each.train]
-        config = _with(config, places, classes=_classes(groups, places[0]))
+    model = config.model
+    found = {place: data.find(place, model, config.evaluation.validation) for place in places}
+    groups = [group for each in found.values() for group in each.train]
+    column = label_survey.one_column(found)
+    values = [group.value for group in groups if group.value is not None]
+    if groups and not (model.task or model.classes) and len(values) == len(groups):
+        # An .npz file's whole numbers are classes, however many there are.
+        samples = sum(len(group.items) for group in groups) if column else None
+        if label_survey.is_measurement(set(values), samples, column or "the label"):
+            config = _with(config, places, task="regression")
+    if config.model.is_regression:
+        labels = np.repeat(values, [len(g.items) for g in groups if g.value is not None])
+        config = _with(config, places, **scaling.of_label(labels, config.model))
+    elif not model.classes:
+        config = _with(config, places, classes=label_survey.classes(groups, places[0]))
     if not config.model.pixel_range and (ends := _pixel_range(found)):
         config = _with(config, places, pixel_range=ends)
     image_cache = ImageCache.for_model(config.model)
@@ -66,8 +112,8 @@ def _images(config: Config, app: App, places: Sequence[Path]) -> Surveyed:
 def _pixel_range(found: dict[Path, Found]) -> list[int] | None:
     """Returns one range for the images deeper than 8 bits of all sites, or None if none are."""
     sites, shallow = {}, 0
-    for place, splits in found.items():
-        extents = [deep_extent(item) for split in splits for group in split for item in group.items]
+    for place, each in found.items():
+        extents = [deep_extent(item) for item in each.items()]
         shallow += extents.count(None)
         if ends := [end for extent in extents if extent for end in extent]:
             sites[place] = min(ends), max(ends)
@@ -93,69 +139,37 @@ def _pixel_range(found: dict[Path, Found]) -> list[int] | None:
 
 
 def _tables(config: Config, places: Sequence[Path]) -> Surveyed:
-    model = config.model
-    assert model.label
-    if not model.features:
-        config = _with(config, places, features=other_columns(places[0], model.label))
-    config = _with(config, places, **survey_columns(config.model, places))
-    validating = config.evaluation.validation
-    scanned = {place: rows.scan(place, config.model, validating) for place in places}
-    training = [train for train, *_ in scanned.values() if train.groups]
-    if not model.classes:
+    given = config.model
+    config = _with(config, places, **survey_columns(given, places))
+
+    def scan(config: Config) -> dict[Path, tables.Scan]:
+        validation = config.evaluation.validation
+        return {place: tables.scan(place, config.model, validation) for place in places}
+
+    def scale(config: Config, scans: dict[Path, tables.Scan]) -> Config:
+        values = [each.splits[0].values for each in scans.values()]
+        return _with(config, places, **scaling.of_features(values, config.model, given))
+
+    scans = scan(config)
+    training = [each.splits[0] for each in scans.values()]
+    if config.model.is_regression:
+        labels = np.concatenate([train.labels for train in training])
+        config = _with(config, places, **scaling.of_label(labels, config.model))
+    elif not given.classes:
         groups = [group for train in training for group in train.groups]
-        count = sum(len(train.codes) for train in training)
-        config = _with(config, places, classes=_classes(groups, places[0], count))
-    if training and not (model.mean or model.std):
-        config = _with(config, places, **_scaling([t.values for t in training], config.model))
-    return config, {
-        place: Splits(*(rows.Rows.of(split, config.model) for split in splits))
-        for place, splits in scanned.items()
-    }
-
-
-def _scaling(tables: Sequence[Array], model: Model) -> dict[str, list[float]]:
-    """Returns each feature's mean and deviation, ignoring gaps. Categories are not scaled."""
-    blocks = [values[part] for values in tables for part in rows.blocks(values, values)]
-    counts = np.maximum(sum((~np.isnan(block)).sum(0) for block in blocks), 1)
-    mean = sum(np.nansum(block, 0, float) for block in blocks) / counts
-    std = np.sqrt(sum(np.nansum((block - mean) ** 2, 0) for block in blocks) / counts)
-    numeric = np.array([names is None for names in model.categories_by_feature])
-    return {
-        "mean": _short(np.where(numeric, mean, 0)),
-        "std": _short(np.where(numeric & (std > 0), std, 1)),
-    }
+        counts = [n for train in training for n in train.group_sizes()]
+        classes = label_survey.classes(groups, places[0], counts, given.task is None)
+        config = _with(config, places, classes=classes)
+    if any(len(train.labels) for train in training) and not (given.mean and given.std):
+        read_with, config = offsets(config.model), scale(config, scans)
+        if offsets(config.model) != read_with:
+            # Float32 has blurred a feature that is far from 0, so it is measured again from there.
+            config = scale(config, scan(config))
+            scans = scan(config)
+    return config, {place: each.labelled(config.model) for place, each in scans.items()}
 
 
 def _with(config: Config, places: Sequence[Path], **model: Any) -> Config:
     tree = config.model_dump(exclude_unset=True)
     tree["model"] |= model
     return validate(tree, f"with the data in {places[0]}")
-
-
-def _short(values: Any) -> list[float]:
-    """Rounds to six significant digits."""
-    return [float(f"{value:.6g}") for value in values]
-
-
-def _classes(groups: Sequence[Group], place: Path, table_rows: int | None = None) -> list[str]:
-    """Returns the classes in the training data, or raises a UserError if they look mistaken."""
-    classes, tabular = class_names(groups), table_rows is not None
-    if not classes:
-        raise UserError(f"{place} holds no training images or rows; put them in train/")
-    if len(classes) == 1:
-        cure = (
-            "check model.label" if tabular else "name the folder that holds train/ or the classes"
-        )
-        raise UserError(f"{place} holds only the class {classes[0]!r}; {cure}")
-    if table_rows and len(classes) > min(max(_FEW_CLASSES, table_rows / 2), _MOST_CLASSES_GUESSED):
-        raise UserError(
-            f"model.label has {len(classes)} different values in {place}, so it looks like a "
-            "measurement; regression needs an app, or list model.classes"
-        )
-    if pair := lookalikes(classes):
-        where = {name_key(group.name): group.where for group in groups}
-        raise UserError(
-            f"{where[name_key(pair[1])]} differs from {where[name_key(pair[0])]} only by "
-            "punctuation or spacing; spell them alike, or list both in model.classes"
-        )
-    return classes

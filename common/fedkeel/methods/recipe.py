@@ -23,16 +23,20 @@ class BuiltInModel(Protocol):
 
 class ModelTable(Protocol):
     name: str
+    task: str | None
     classes: list[str] | None
     image_size: int
-    pixel_range: list[int] | None
+    pixel_range: list[int] | str | None
     stem: str
     label: str | None
     features: list[str] | None
     categories: dict[str, list[str]] | None
     missing: list[str] | None
+    decimal: str | None
     mean: list[float] | None
     std: list[float] | None
+    label_mean: float | None
+    label_std: float | None
     weights: str | None
     frozen: str
     settings: dict[str, Any]
@@ -40,6 +44,10 @@ class ModelTable(Protocol):
     @property
     def built_in(self) -> BuiltInModel | None:
         """The built-in model that `name` names, or None if an app builds the model."""
+
+    @property
+    def is_regression(self) -> bool:
+        """Whether the target is a measurement, and not a class."""
 
 
 class MethodTable(Protocol):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from fedkeel.models.anfr import anfr
 from fedkeel.models.base import ModelSettings
+from fedkeel.models.label_units import end_in_label_units
 from fedkeel.models.mlp import WIDTH, mlp
 from fedkeel.models.simple_cnn import simple_cnn
 from fedkeel.models.stock import mobilenet_v2, resnet, vgg
@@ -19,13 +20,19 @@ if TYPE_CHECKING:
 class Architecture(NamedTuple):
     """How to build a built-in model, and what is known of it without building it."""
 
-    build: Callable[[ModelSettings], nn.Module]
+    layers: Callable[[ModelSettings], nn.Module]
     features: int  # How many features enter its last linear layer.
     sizes: tuple[int, int] = (8, 1024)  # The least and the greatest side of an image.
     stems: bool = True  # Whether it has a form for small images.
     batch_norm: bool = True
     tabular: bool = False  # Whether it takes the rows of a table, not images.
     light: bool = False  # Whether it is so small that an extra process costs little memory.
+
+    def build(self, settings: ModelSettings) -> nn.Module:
+        model = self.layers(settings)
+        if settings.is_regression:
+            end_in_label_units(model, settings.label_mean or 0, settings.label_std or 1)
+        return model
 
 
 MODELS = {

@@ -69,5 +69,5 @@ def anfr(settings: ModelSettings) -> nn.Module:
             if starts_stage:  # Its shortcut takes the rescaled input, whose variance is 1.
                 variance = 1.0
             variance += _ALPHA**2
-    head = nn.Linear(width, len(settings.classes or ()))
+    head = nn.Linear(width, settings.outputs)
     return nn.Sequential(*layers, nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), head)

@@ -20,4 +20,4 @@ def mlp(settings: ModelSettings) -> nn.Module:
     layers: list[nn.Module] = []
     for before in (len(settings.inputs), WIDTH):
         layers += [nn.Linear(before, WIDTH), nn.BatchNorm1d(WIDTH), nn.ReLU()]
-    return nn.Sequential(*layers, nn.Linear(WIDTH, len(settings.classes or ())))
+    return nn.Sequential(*layers, nn.Linear(WIDTH, settings.outputs))

@@ -23,4 +23,4 @@ def simple_cnn(settings: ModelSettings) -> nn.Module:
             nn.ReLU(),
         ]
     layers += [nn.Flatten(), nn.Linear(1024, 128), nn.ReLU()]
-    return nn.Sequential(*layers, nn.Linear(128, len(settings.classes or ())))
+    return nn.Sequential(*layers, nn.Linear(128, settings.outputs))

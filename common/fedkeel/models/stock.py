@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 def _torchvision(name: str, settings: ModelSettings, **options: float) -> Any:
     from torchvision.models import get_model
 
-    return get_model(name, num_classes=len(settings.classes or ()), **options)
+    return get_model(name, num_classes=settings.outputs, **options)
 
 
 def resnet(name: str, settings: ModelSettings) -> nn.Module:

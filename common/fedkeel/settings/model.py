@@ -1,20 +1,22 @@
 """The [model] table: which model is trained, and how the built-in readers feed it."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Annotated, NamedTuple, Self
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import Field, ValidationError, ValidationInfo, field_validator, model_validator
 
 from fedkeel.app import Setup
 from fedkeel.models import MODELS, Architecture
-from fedkeel.names import name_key, value_key
+from fedkeel.names import name_key, spelling
 from fedkeel.settings.choices import one_of
 from fedkeel.settings_base import Settings
 
 APP = "app"  # The name of a model that each device's app builds.
 MAX_CLASSES = 30_000
-# The keys that say how 16-bit images, categories and missing values become numbers.
-ENCODING_KEYS = ("pixel_range", "categories", "missing")
+# The keys that say how 16-bit images, categories, gaps and separators become numbers.
+ENCODING_KEYS = ("pixel_range", "categories", "missing", "decimal")
+HIGH_BYTE = "high-byte"  # As `pixel_range`, it keeps only the high 8 bits of a 16-bit image.
 
 Scalar = bool | int | float | str
 
@@ -53,12 +55,13 @@ class Model(Settings):
     task: Annotated[str, one_of(("classification", "regression"))] | None = None
     classes: list[str] | None = Field(default=None, min_length=2, max_length=MAX_CLASSES)
     image_size: int = Field(default=32, ge=8, le=1024)
-    pixel_range: list[Level] | None = None
+    pixel_range: list[Level] | str | None = None
     stem: Annotated[str, one_of(("imagenet", "small"))] = "imagenet"
     label: str | None = Field(default=None, min_length=1)
     features: list[str] | None = Field(default=None, min_length=1, max_length=30_000)
     categories: dict[str, Categories] | None = None
     missing: list[str] | None = None
+    decimal: Annotated[str, one_of(("point", "comma"))] | None = None
     mean: list[float] | None = None
     std: list[Annotated[float, Field(gt=0)]] | None = None
     label_mean: float | None = None  # Of a regression's label, as `mean` and `std` are of features.
@@ -70,26 +73,40 @@ class Model(Settings):
     @field_validator("classes", "features", "missing")
     @classmethod
     def _check_names(cls, names: list[str] | None, info: ValidationInfo) -> list[str] | None:
-        thing = "class" if info.field_name == "classes" else "column"
-        _check_distinct(names or (), thing, name_key)
+        if info.field_name == "classes":
+            _check_distinct(names or (), "class", spelling)
+        else:
+            _check_distinct(names or (), "column", name_key)
         return names
 
-    @field_validator("pixel_range")
+    @field_validator("pixel_range", mode="wrap")
     @classmethod
-    def _check_pixel_range(cls, ends: list[int] | None) -> list[int] | None:
-        if ends is not None and (len(ends) != 2 or ends[0] >= ends[1]):
-            raise ValueError("give the values of black and of white, as in [0, 4095]")
-        return ends
+    def _check_pixel_range(cls, given: object, parse: Callable[[object], object]) -> object:
+        with suppress(ValidationError):
+            ends = parse(given)
+            if ends in (None, HIGH_BYTE):
+                return ends
+            if isinstance(ends, list) and len(ends) == 2 and ends[0] < ends[1]:
+                return ends
+        raise ValueError("give the 16-bit values of black and of white, as in [0, 4095]")
+
+    @model_validator(mode="after")
+    def _check_task(self) -> Self:
+        if self.is_regression and self.classes:
+            raise ValueError("a regression has no classes; remove classes, or remove task")
+        if not self.is_regression and (self.label_mean, self.label_std) != (None, None):
+            raise ValueError('label_mean and label_std need task = "regression"; add that')
+        return self
 
     @model_validator(mode="after")
     def _check_columns(self) -> Self:
         _check_distinct(self.categories or (), "column", name_key)
         for names in (self.categories or {}).values():
-            _check_distinct(names, "category", value_key)
+            _check_distinct(names, "category", spelling)
         named = [*(self.categories or ()), *(self.missing or ())]
         if named and not self.label:
             raise ValueError('categories and missing are for a table; add label = "COLUMN"')
-        if self.pixel_range and self.label:
+        if self.pixel_range and self.is_table:
             raise ValueError("pixel_range is for images; remove that key")
         features = set(map(name_key, self.features or named))
         strays = [name for name in named if name_key(name) not in features]
@@ -102,9 +119,10 @@ class Model(Settings):
 
     @model_validator(mode="after")
     def _check_model_fits_data(self) -> Self:
-        inputs = len(self.features or ()) if self.label else 3
+        inputs = len(self.features or ()) if self.is_table else 3
         if any(len(values) != inputs for values in self.scaling):
-            each = "feature in model.features" if self.label else "of red, green and blue"
+            may_be_table = self.is_table or (self.label and not self.built_in)
+            each = "feature in model.features" if may_be_table else "of red, green and blue"
             raise ValueError(f"mean and std need one value for each {each}")
         if self.label and name_key(self.label) in map(name_key, self.features or ()):
             raise ValueError(f"the label {self.label!r} is also a feature; remove it from those")
@@ -116,11 +134,10 @@ class Model(Settings):
         built_in = self.built_in
         if built_in is None:
             return self
-        if built_in.tabular != bool(self.label):
-            advice = 'add label = "COLUMN"' if built_in.tabular else 'for a table, use name = "mlp"'
-            raise ValueError(
-                f"{self.name} takes {'a table' if not self.label else 'images'}; {advice}"
-            )
+        if built_in.tabular and not self.label:
+            raise ValueError(f'{self.name} takes a table; add label = "COLUMN"')
+        if self.is_table and not built_in.tabular:
+            raise ValueError(f'{self.name} takes images; for a table, use name = "mlp"')
         least, most = built_in.sizes
         if not least <= self.image_size <= most:
             sizes = f"only image_size = {least}" if least == most else f"an image_size from {least}"
@@ -140,9 +157,20 @@ class Model(Settings):
         return self.task == "regression"
 
     @property
+    def is_table(self) -> bool:
+        """Whether the samples are rows. If not, `label` is a column of a table beside images."""
+        has_columns = self.features or self.categories or self.missing
+        return bool(self.label and (has_columns or (self.built_in and self.built_in.tabular)))
+
+    @property
+    def outputs(self) -> int:
+        """How many values a built-in model gives for a sample."""
+        return 1 if self.is_regression else len(self.classes or ())
+
+    @property
     def scaling(self) -> tuple[list[float], list[float]]:
         """The mean and the standard deviation that scale each colour or feature."""
-        if not self.label:
+        if not self.is_table:
             return self.mean or _CIFAR_MEAN, self.std or _CIFAR_STD
         width = len(self.features or ())
         return self.mean or [0.0] * width, self.std or [1.0] * width

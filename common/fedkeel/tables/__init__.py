@@ -1,1 +1,1 @@
-"""Reading tables from CSV files."""
+"""Reading tables from CSV files, Parquet files and workbooks."""

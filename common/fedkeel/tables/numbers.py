@@ -1,51 +1,56 @@
-"""Turning the cells of a table into numbers."""
+"""What one cell can mean, as spreadsheets in any country save numbers and gaps."""
 
-import math
 import re
-from array import array
-from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import lru_cache, partial
-from pathlib import Path
+import unicodedata
+from typing import NamedTuple
 
 import numpy as np
 
-from fedkeel.errors import UserError, nearest
-from fedkeel.names import name_key, value_key
-from fedkeel.tables.reader import TableFile
-from fedkeel.tensors.bundles import Array
+from fedkeel.tables.formats import Exact
 
-_NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
+POINT, COMMA = "point", "comma"
+LARGEST = float(np.finfo(np.float32).max)
+PLAIN = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
+
 _TRUTH = {"true": 1.0, "false": 0.0}
-_LARGEST = float(np.finfo(np.float32).max)
 _GAPS = {"", "?", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "\\n"}
 # These mark a gap only in a numeric column. Elsewhere they can be categories: "none, mild, severe".
 _GAPS_AMONG_NUMBERS = _GAPS | {"none", "missing", "unknown", ".", "-", "--", "\u2013", "\u2014"}
 
-
-def read_table(
-    path: str | Path,
-    columns: Sequence[str],
-    *,
-    categories: Mapping[str, Sequence[str]] | None = None,
-    missing: Collection[str] = (),
-) -> Array:
-    """Returns these columns of a CSV file, as float32 of shape (rows, columns).
-
-    Names match whatever their case. A column in `categories` gives each cell's place in that
-    column's list. A column in `missing` gives NaN for a gap. Any other cell that is no number
-    is named in a UserError.
-    """
-    table = TableFile.open(Path(path), columns[0])
-    values = array("f")
-    reader = CellReader(table, columns, categories or {}, missing)
-    for line, cells in table.rows(columns):
-        values.extend(reader.numbers(line, cells))
-    return as_matrix(values, len(columns))
+_SYMBOL = r"[^\w\s.,+-]"  # It must then prove to be a currency's.
+_PARTS = re.compile(
+    rf"(?P<sign>[-+]?)(?:(?P<before>[A-Z]{{0,2}}{_SYMBOL})\s*(?P<inner>-?))?"
+    rf"(?P<digits>[0-9.,](?:[0-9.,'\u2019\s]*[0-9.,])?)(?P<exponent>[eE][-+]?[0-9]+)?"
+    rf"\s*(?P<after>{_SYMBOL})?"
+)
 
 
-def as_matrix(values: "array[float]", width: int) -> Array:
-    """Returns the values as rows of `width`, without copying them."""
-    return np.frombuffer(values, np.float32).reshape(-1, width)
+def _digits(decimal: str, thousands: str) -> re.Pattern[str]:
+    """Matches digits in groups of three, or in India's groups of two and then three."""
+    mark = rf"[{thousands}'\u2019\s]"
+    threes = rf"[1-9][0-9]{{0,2}}(?P<mark>{mark})[0-9]{{3}}(?:(?P=mark)[0-9]{{3}})*"
+    twos = r"|[1-9][0-9]?(?:,[0-9]{2})+,[0-9]{3}" if thousands == "," else ""
+    return re.compile(rf"(?P<whole>[0-9]*|{threes}{twos})(?:[{decimal}](?P<fraction>[0-9]*))?")
+
+
+_DIGITS = {POINT: _digits(".", ","), COMMA: _digits(",", ".")}
+
+
+class Number(NamedTuple):
+    """A cell that holds a number."""
+
+    values: dict[str, float]  # Its value under each decimal mark with which it can be read.
+    currency: str = ""
+
+    @property
+    def mark(self) -> str | None:
+        """The decimal mark that the cell proves, if it can be read with only one."""
+        return next(iter(self.values)) if len(self.values) == 1 else None
+
+    @property
+    def is_ambiguous(self) -> bool:
+        """Whether it has two values, as 1.204 has."""
+        return len(set(self.values.values())) > 1
 
 
 def is_gap(text: str, among_numbers: bool = False) -> bool:
@@ -53,94 +58,30 @@ def is_gap(text: str, among_numbers: bool = False) -> bool:
     return text.lower() in (_GAPS_AMONG_NUMBERS if among_numbers else _GAPS)
 
 
-def number(text: str, delimiter: str) -> float | None:
-    """Returns a cell's value if it is true, false or a number that fits float32, or else None.
-
-    In a file with semicolons a comma is a decimal mark, since spreadsheets save that way where it
-    is.
-    """
-    if delimiter == ";":
-        text = text.replace(",", ".")
-    if _NUMBER.fullmatch(text):
-        value = float(text)
-        return value if abs(value) <= _LARGEST else None
-    return _TRUTH.get(text.lower())
+def read_number(text: str) -> Number | None:
+    """Returns what a cell can mean if it is true, false or a number that fits float32."""
+    is_bare = isinstance(text, Exact) or text.isdigit()
+    value = float(text) if is_bare and PLAIN.fullmatch(text) else _TRUTH.get(text.lower())
+    number = _written(text) if value is None else Number({POINT: value, COMMA: value})
+    return number if number and max(map(abs, number.values.values())) <= LARGEST else None
 
 
-class CellReader:
-    """Turns the rows of one file into numbers, as `read_table` describes."""
-
-    def __init__(
-        self,
-        table: TableFile,
-        columns: Sequence[str],
-        categories: Mapping[str, Sequence[str]],
-        missing: Collection[str],
-    ) -> None:
-        self._table = table
-        self._missing = set(map(name_key, missing))
-        self._line = 0
-        self._comma_error: UserError | None = None
-        self._has_point = False
-        listed = {name_key(column): names for column, names in categories.items()}
-        self._readers = [self._reader(column, listed.get(name_key(column))) for column in columns]
-
-    def numbers(self, line: int, cells: Sequence[str]) -> list[float]:
-        """Returns a row's cells as numbers. Cells beyond the reader's columns are ignored."""
-        self._line = line
-        return [read(cell) for read, cell in zip(self._readers, cells, strict=False)]
-
-    def _reader(self, column: str, names: Sequence[str] | None) -> Callable[[str], float]:
-        """Returns the reader of one column's cells. `names` are its categories, if any."""
-        if names is None:
-            return partial(self._number, column)
-        places = {value_key(name): place for place, name in enumerate(names)}
-        return lru_cache(4 * len(names) + 8)(partial(self._category, column, names, places))
-
-    def _number(self, column: str, text: str) -> float:
-        value = number(text, self._table.delimiter)
-        if value is None:
-            if is_gap(text, among_numbers=True):
-                return self._gap(column, text)
-            raise self._not_a_number(column, text)
-        if self._table.delimiter == ";":
-            # If a file has both points and commas, either may separate thousands, so refuse it.
-            if "." in text:
-                self._has_point = True
-            if "," in text and not self._comma_error:
-                self._comma_error = self._not_a_number(column, text)
-            if self._has_point and self._comma_error:
-                raise self._comma_error
-        return value
-
-    def _category(
-        self, column: str, names: Sequence[str], places: Mapping[str, int], text: str
-    ) -> float:
-        place = places.get(value_key(text))
-        if place is not None:
-            return place
-        if is_gap(text):
-            return self._gap(column, text)
-        known = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
-        guess = nearest(text, names)
-        advice = f"did you mean {guess!r}?" if guess else "change it to one, or remove the row"
-        raise self._cell_error(column, text, f"is not among its categories ({known}); {advice}")
-
-    def _gap(self, column: str, text: str) -> float:
-        """Returns NaN if the column may have gaps, and otherwise raises a UserError."""
-        if name_key(column) in self._missing:
-            return math.nan
-        advice = "fill it in, remove the row, or train with that column listed in model.missing"
-        if text:
-            raise self._cell_error(column, text, f"marks a gap where none is expected; {advice}")
-        raise UserError(f"{self._table.path}, line {self._line}, has no {column!r}; {advice}")
-
-    def _not_a_number(self, column: str, text: str) -> UserError:
-        advice = (
-            "write it like -1234.5, list the column's model.categories, or leave that column out"
-        )
-        return self._cell_error(column, text, f"is not a plain number; {advice}")
-
-    def _cell_error(self, column: str, text: str, why: str) -> UserError:
-        where = f"{self._table.path}, line {self._line}"
-        return UserError(f"{where}: {column!r} is {text!r:.60}, which {why}")
+def _written(text: str) -> Number | None:
+    in_brackets = text.startswith("(") and text.endswith(")")  # As accounts show a loss.
+    parts = _PARTS.fullmatch((text[1:-1] if in_brackets else text).replace("\u2212", "-"))
+    if parts is None or (parts["before"] and parts["after"]):
+        return None
+    currency = parts["before"] or parts["after"] or ""
+    sign = parts["sign"] + (parts["inner"] or "") + "-" * in_brackets
+    is_money = currency and unicodedata.category(currency[-1]) == "Sc"
+    if len(sign) > 1 or ((currency or in_brackets) and not is_money):
+        return None
+    values = {}
+    for mark, pattern in _DIGITS.items():
+        digits = pattern.fullmatch(parts["digits"])
+        if digits is None or (digits["mark"] and parts["exponent"]):
+            continue
+        whole, fraction = re.sub("[^0-9]", "", digits["whole"]), digits["fraction"] or ""
+        if whole or fraction:
+            values[mark] = float(f"{sign}{whole}.{fraction}{parts['exponent'] or ''}")
+    return Number(values, currency) if values else None

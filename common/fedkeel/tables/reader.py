@@ -1,69 +1,113 @@
-"""The rows of a table as spreadsheets save it: UTF-8, with commas, semicolons or tabs."""
+"""Finds a table's header, and gives the rows below it."""
 
-import csv
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Self
 
 from fedkeel.errors import UserError, nearest
 from fedkeel.names import name_key
+from fedkeel.tables.formats import BadQuotes, Row, Source, rows_of
+from fedkeel.tables.numbers import read_number
 
-MAX_BYTES = 1 << 30
 _HEADER_WITHIN = 20  # The header must be among this many first rows; a title may precede it.
+_TOTALS = {"total", "totals", "total:", "grand total", "sum"}
 
-Row = tuple[int, list[str]]  # A line's number, and its cells.
 
-
-class _BadQuotes(UserError):
-    """A file's quotes do not parse with the delimiter that was tried."""
+class NoColumn(UserError):
+    """A table lacks a column that was asked for."""
 
 
 @dataclass(frozen=True)
-class TableFile:
-    """A CSV file whose header and delimiter have been found. Rows are read on demand."""
+class Table:
+    """A table whose header has been found. Rows are read on demand."""
 
-    path: Path
+    source: Source
     header: list[str]
     header_line: int
-    delimiter: str
+    delimiter: str  # Empty unless the file is text.
 
     @classmethod
-    def open(cls, path: Path, known: str) -> Self:
+    def open(cls, source: Source, known: str) -> Self:
         """Finds the delimiter and the header, which is the first row with the column `known`."""
-        if path.stat().st_size > MAX_BYTES:
-            raise UserError(f"{path} is over 1 GiB; split it, or stream it from an app")
         seen: list[str] = []
-        for delimiter in ",;\t":
-            with suppress(_BadQuotes):  # A wrong delimiter can make sound quotes look misplaced.
-                for line, cells in itertools.islice(_rows(path, delimiter), _HEADER_WITHIN):
-                    if name_key(known) in map(name_key, cells):
-                        return cls(path, cells, line, delimiter)
-                    seen += cells
-        raise _no_column(path, known, seen)
+        for table in cls._candidates(source):
+            if table.has(known):
+                return table
+            seen += table.header
+        raise _no_column(source, known, seen)
+
+    @classmethod
+    def open_any(cls, source: Source) -> Self:
+        """Opens a table of which no column is known. Its header is the first full row."""
+
+        def width(table: Self) -> int:
+            # The cell above saved row numbers is empty, and still counts.
+            return sum(map(bool, table.header[1:])) + 1
+
+        def fit(tables: list[Self]) -> int:
+            """Counts the rows that a delimiter cuts into equally many cells."""
+            lengths = [len(table.header) for table in tables]
+            return lengths.count(max(lengths)) if max(lengths) > 1 else 0
+
+        by_delimiter = itertools.groupby(cls._candidates(source), lambda table: table.delimiter)
+        tables = max(([*each] for _, each in by_delimiter), key=fit, default=[])
+        return max(tables, key=width, default=cls(source, [], 0, ","))
+
+    @classmethod
+    def _candidates(cls, source: Source) -> Iterator[Self]:
+        """Yields the table under each delimiter, and with each row that may be its header."""
+        within = 1 if source.is_parquet else _HEADER_WITHIN
+        for delimiter in ",;\t" if source.is_text else [""]:
+            with suppress(BadQuotes):  # A wrong delimiter can make sound quotes look misplaced.
+                for line, cells in itertools.islice(rows_of(source, delimiter), within):
+                    yield cls(source, cells, line, delimiter)
+
+    def has(self, column: str) -> bool:
+        return name_key(column) in map(name_key, self.header)
+
+    def whole_rows(self) -> Iterator[Row]:
+        """Yields the rows below the header as they are, whatever their lengths."""
+        return (row for row in rows_of(self.source, self.delimiter) if row[0] > self.header_line)
 
     def rows(self, columns: Sequence[str]) -> Iterator[Row]:
         """Yields the line number and these columns' cells for each row below the header."""
         places = self._places(columns)
         width = max(at for at, name in enumerate(self.header) if name) + 1
-        for line, cells in _rows(self.path, self.delimiter):
-            if line <= self.header_line:
-                continue
-            if len(cells) > width and any(cells[width:]):
+        line, cells = 0, [""]
+        for line, cells in self.whole_rows():
+            # Beside a sheet's table, people keep notes. In text, a stray delimiter moves cells.
+            if len(cells) > width and self.delimiter and any(cells[width:]):
                 raise UserError(
-                    f"{self.path}, line {line}, has more cells than the header; "
+                    f"{self.source.at(line)}, has more cells than the header; "
                     f"put quotes around any cell that holds {self.delimiter!r}"
                 )
             try:
                 chosen = [cells[place] for place in places]
             except IndexError:  # Not a gap: a lost delimiter moves every later cell.
                 raise UserError(
-                    f"{self.path}, line {line}, has no {self.header[max(places)]!r}, since it has "
+                    f"{self.source.at(line)}, has no {self.header[max(places)]!r}, since it has "
                     "fewer cells than the header; complete the row, or remove it"
                 ) from None
             yield line, chosen
+        if _TOTALS.intersection(map(name_key, cells)) and self._sums_a_column(line, cells):
+            raise UserError(f"{self.source.at(line)}, holds totals, and is no sample; remove it")
+
+    def _sums_a_column(self, last_line: int, last: list[str]) -> bool:
+        """Returns whether a number in the last row is the sum of several above it."""
+        totals = [_value(cell) for cell in last]
+        sums, terms = [0.0] * len(last), [0] * len(last)
+        for line, cells in self.whole_rows():
+            for at, value in enumerate(map(_value, cells[: len(last)])):
+                if value and line < last_line:
+                    sums[at] += value
+                    terms[at] += 1
+        return any(
+            count > 2 and math.isclose(total, added, rel_tol=1e-3)
+            for total, added, count in zip(totals, sums, terms, strict=True)
+        )
 
     def _places(self, columns: Sequence[str]) -> list[int]:
         """Returns each column's index in the header, where it must appear exactly once."""
@@ -72,31 +116,20 @@ class TableFile:
             places.setdefault(name_key(name), []).append(at)
         for column in columns:
             if name_key(column) not in places:
-                raise _no_column(self.path, column, self.header)
+                raise _no_column(self.source, column, self.header)
             if len(places[name_key(column)]) > 1:
-                raise UserError(f"{self.path} has two columns called {column!r}; rename one")
+                raise UserError(f"{self.source} has two columns called {column!r}; rename one")
         return [places[name_key(column)][0] for column in columns]
 
 
-def _rows(path: Path, delimiter: str) -> Iterator[Row]:
-    """Yields each row that is not blank, with the spaces around its cells removed."""
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=True)
-        try:
-            for cells in reader:
-                stripped = [cell.strip() for cell in cells]
-                if any(stripped):
-                    yield reader.line_num, stripped
-        except csv.Error as error:
-            raise _BadQuotes(f"{path}, line {reader.line_num}: {error}; check its quotes") from None
-        except UnicodeDecodeError:
-            raise UserError(f"{path} is not UTF-8 text; save it as CSV UTF-8") from None
+def _value(cell: str) -> float:
+    number = read_number(cell)
+    return next(iter(number.values.values())) if number else 0
 
 
-def _no_column(path: Path, column: str, found: Sequence[str]) -> UserError:
+def _no_column(source: Source, column: str, found: Sequence[str]) -> NoColumn:
     """Returns the error for a missing column, with the nearest name that was found."""
     guess = nearest(column, (name for name in found if len(name) < 200))
-    advice = (
-        f"did you mean {guess!r}?" if guess else "add a header row with it, and save as CSV UTF-8"
-    )
-    return UserError(f"{path} has no column called {column!r}; {advice}")
+    advice = "add a header row with it" + (", and save as CSV UTF-8" if source.is_text else "")
+    advice = f"did you mean {guess!r}?" if guess else advice
+    return NoColumn(f"{source} has no column called {column!r}; {advice}")

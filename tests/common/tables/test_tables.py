@@ -9,8 +9,8 @@ import pytest
 
 from fedkeel import UserError, read_table
 from fedkeel.settings.model import Model
-from fl_client.data.rows import scan
-from tests.support.daemons import answer, complaint, history, succeeds, write_config
+from fl_client.data.tables import scan
+from tests.support.daemons import answer, history, succeeds, write_config
 
 CLEAN = "dose,Größe,ill\n1.5,-2000,1\n0.25,3,0\n"
 
@@ -46,7 +46,7 @@ def test_a_saved_table_reads_like_a_clean_one(tmp_path, text):
         ("dose,ill\n1,5,1\n", "line 2, has more cells than the header"),
         ("dose,ill,\n1,5,1\n", "line 2, has more cells than the header"),
         ('dose,ill\n"1,500",1\n', "line 2: 'dose' is '1,500'"),
-        ("dose;ill\n1.500;1\n2,5;1\n", "line 3: 'dose' is '2,5'"),
+        ("dose;ill\n1.5;1\n2,5;1\n", "line 3: 'dose' is '2,5'"),
         ("dose,ill\nnan,1\n", "'dose' is 'nan'"),
         ("dose,ill\n1e99,1\n", "'dose' is '1e99'"),
         ("dose,ill\n12%,1\n", "'dose' is '12%'"),
@@ -64,7 +64,7 @@ def test_a_whole_number_is_one_class_however_it_was_saved_and_tests_lie_at_any_d
     (tmp_path / "site").mkdir()
     (tmp_path / "a.csv").write_text("x,y\n1,1.0\n2,0\n")
     (tmp_path / "site" / "Test.CSV").write_text("x;y\n3;1,0\n")
-    found = scan(tmp_path, Model(name="mlp", label="y", features=["x"]))
+    found = scan(tmp_path, Model(name="mlp", label="y", features=["x"])).splits
     assert [[group.name for group in split.groups] for split in found] == [["1", "0"], ["1"], []]
 
 
@@ -81,8 +81,6 @@ def test_a_table_trains_partitions_and_predicts_with_no_app(tmp_path, monkeypatc
         simulation={"data": "all.csv", "clients": 3, "partition": "iid", "holdout": 0.25},
     )
     assert "fl-server needs model.features" in answer("check", "run.toml", "--data", "all.csv")
-    wrong = complaint("check", "run.toml", "--data", "all.csv", "--set=model.label=wear")
-    assert "looks like a measurement" in wrong
     succeeds("run", "run.toml", "--out", "run", "--set=simulation.processes=1")
     last = history(tmp_path / "run")[-1]
     assert last["accuracy"] > 0.85

@@ -60,14 +60,14 @@ def test_a_class_may_be_called_train(device_data):
     assert read(folder, ["bag", "train"]).labels().tolist() == [0, 1]
 
 
-def test_an_unknown_or_doubled_class_is_named(device_data):
+def test_an_unknown_class_is_named_and_the_list_decides_on_case(device_data):
     folder = device_data(train=["coat"], most=1)
     with pytest.raises(UserError, match=r"coat is not among .* rename it to 'coats'"):
         read(folder, ["coats", "bags"])
     if not (folder / "train" / "Coat").exists():  # The file system tells case apart.
         shutil.copytree(folder / "train" / "coat", folder / "train" / "Coat")
-        with pytest.raises(UserError, match="are the same class"):
-            read(folder)
+        assert read(folder, ["bag", "coat"]).labels().tolist() == [1, 1]
+        assert read(folder, ["coat", "Coat"]).labels().tolist() == [0, 1]
 
 
 def test_rotation_and_16_bits_give_the_same_pixels(tmp_path):
@@ -77,7 +77,9 @@ def test_rotation_and_16_bits_give_the_same_pixels(tmp_path):
     Image.fromarray(np.rot90(grey)).save(tmp_path / "turned.png", exif=exif)
     Image.fromarray(grey.astype(np.uint16) * 257).save(tmp_path / "deep.png")
     for name in ("turned.png", "deep.png"):
-        np.testing.assert_array_equal(decode(str(tmp_path / name), 32), np.dstack([grey] * 3))
+        np.testing.assert_array_equal(
+            decode(str(tmp_path / name), 32, "high-byte"), np.dstack([grey] * 3)
+        )
 
 
 def test_one_unreadable_image_is_skipped_and_many_are_an_error(device_data):

@@ -65,6 +65,8 @@ FORMS = {
     "planes.tif": (tiff(np.moveaxis(COLOUR, 2, 0), "rgb", planarconfig="separate"), COLOUR),
     "signed.tif": (tiff(SIGNED), SIGNED),
     "signed-big-endian.tif": (tiff(SIGNED, byteorder=">", compression="lzw"), SIGNED),
+    "grey.jp2": (imagecodecs.jpeg2k_encode(GREY, level=0, bitspersample=12), GREY),
+    "colour.jp2": (imagecodecs.jpeg2k_encode(COLOUR, level=0), COLOUR),
     "full.pgm": (b"P5 8 8 65535\n" + GREY.astype(">u2").tobytes(), GREY),
     "own-white.pgm": (b"P5 8 8 4095\n" + GREY.astype(">u2").tobytes(), GREY),
     "text.pgm": (b"P2 8 8 4095\n" + " ".join(map(str, GREY.flat)).encode(), GREY),
@@ -157,9 +159,21 @@ def test_a_device_whose_images_do_not_fit_the_scale_says_so(tmp_path):
     with capture_logs() as logs:
         on_device(tmp_path, pixel_range=[0, 65535]).checked()
         on_device(tmp_path, pixel_range=[0, 4095]).checked()
-        unscaled = batch(on_device(tmp_path).train)
+        unscaled = batch(on_device(tmp_path, pixel_range="high-byte").train)
     assert ["high 8 bits" in line["event"] for line in logs] == [False, True]
     np.testing.assert_allclose(unscaled[0] * 255, rgb(GREY >> 8), atol=1e-4)
+
+
+def test_deep_images_with_no_range_are_refused_on_a_device_and_by_an_export(tmp_path):
+    site(tmp_path, GREY.astype(np.uint8), GREY.astype(np.uint8))
+    Image.fromarray(GREY).save(tmp_path / "train/0/z.png")
+    with pytest.raises(UserError, match=r"z\.png has more .* pixel_range = \[0, 4095\]"):
+        on_device(tmp_path).checked()
+    with pytest.raises(UserError, match=r"pixel_range = \[0, 4095\]"):
+        inputs.unlabelled(tmp_path, Config(model=MODEL), App())
+    stored = config_of(describe(Config(model=MODEL | {"pixel_range": "high-byte"})))
+    found = batch(inputs.unlabelled(tmp_path / "train/0/z.png", stored, App()).data)
+    np.testing.assert_allclose(found[0] * 255, rgb(GREY >> 8), atol=1e-4)
 
 
 def test_a_stored_run_keeps_its_classes_and_its_lack_of_a_range(tmp_path, monkeypatch):
@@ -203,9 +217,9 @@ def test_an_npz_file_is_read_directly_or_from_its_folder(tmp_path, name, arrays)
         np.testing.assert_allclose(batch(sites[place].train), EIGHT / 255, atol=1e-6)
 
 
-def test_class_numbers_stand_for_listed_names_and_test_wins_over_val(tmp_path):
+def test_class_numbers_stand_for_listed_names_and_every_array_is_predicted(tmp_path):
     path, grey = tmp_path / "a.npz", EIGHT[..., 0]
-    np.savez(path, val_images=grey, val_labels=[0] * 3, test_images=grey[:1], test_labels=[[1]])
+    np.savez(path, val_images=grey, val_labels=[1] * 3, test_images=grey[:1], test_labels=[[1]])
     assert on_device(path, classes=["ill", "healthy"]).test.labels().tolist() == [1]
     assert on_device(path, classes=["1", "2"]).test.labels().tolist() == [0]
     names = inputs.unlabelled(path, Config(model=MODEL), App()).names
@@ -232,7 +246,7 @@ def test_deep_arrays_need_a_range_and_outlast_a_partition(tmp_path, pixels):
         (EIGHT, np.array([0, 1, None]), "never unpickled"),
         (EIGHT, np.eye(3), "several labels"),
         (EIGHT, [0, 1], "one for each of 3"),
-        (EIGHT, [0.5, 1, 1], "no whole class numbers"),
+        (EIGHT, [0.5, 1, 1], "the class '0.5' .* is not among"),
         (EIGHT / 255, LABELS, "float64 values"),
         (np.zeros((3, 8, 8, 8), np.uint8), LABELS, "volumes"),
     ],

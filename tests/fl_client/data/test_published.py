@@ -30,7 +30,7 @@ def held(root, size=32):
     """Returns the pixels by class, for each split."""
     return [
         {group.name: np.stack([decode(item, size) for item in group.items]) for group in split}
-        for split in find(root)[:2]
+        for split in [*find(root)][:2]
     ]
 
 

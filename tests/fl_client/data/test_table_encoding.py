@@ -104,12 +104,11 @@ def test_what_only_test_rows_hold_is_warned_of(tmp_path):
         (["1", "2", "3O", "4"], "line 4: 'x' is '3O', which is not a plain number"),
         (["low", "high", "3"], "line 2: 'x' is 'low', which is not a plain number"),
         (["12%", "15%"], "not a plain number"),
-        (['"1,5"', '"2,5"'], "not a plain number"),
-        (["$1", "$2"], "not a plain number"),
+        (["$1", "€2"], "convert it to one currency"),
         (["5 mg", "10 mg"], "not a plain number"),
         (["2020-01-31", "2020-02-01"], "not a plain number"),
         ([f"P{n}" for n in range(30)], "identifier or free text"),
-        (["at rest", "none", "at-rest"], "line 4: 'x' is 'at-rest', which differs from 'at rest'"),
+        (["at rest", "none", "at-rest"], r"'at-rest' .*line 4\) differs from 'at rest'"),
     ],
 )
 def test_a_doubtful_column_does_not_become_categories(tmp_path, cells, message):
@@ -137,9 +136,12 @@ def test_a_gap_in_the_label_is_no_class(tmp_path):
     ("model", "message"),
     [
         ({"label": "y", "features": ["x"], "missing": ["z"]}, "'z' .* is no feature"),
-        ({"label": "y", "categories": {"x": ["a", "A"]}}, "the same category"),
+        ({"label": "y", "categories": {"x": ["1", "1.0"]}}, "the same category"),
+        ({"task": "regression", "classes": ["a", "b"]}, "a regression has no classes"),
+        ({"label_mean": 1.0}, 'need task = "regression"'),
+        ({"pixel_range": "low"}, "black and of white"),
         ({"missing": ["x"]}, "are for a table"),
-        ({"label": "y", "pixel_range": [0, 1023]}, "is for images"),
+        ({"label": "y", "features": ["x"], "pixel_range": [0, 1023]}, "is for images"),
         ({"pixel_range": [4095]}, "black and of white"),
     ],
 )

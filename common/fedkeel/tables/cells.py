@@ -1,0 +1,188 @@
+"""Turns the cells of a table into numbers."""
+
+import math
+from array import array
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from fedkeel.errors import UserError, nearest
+from fedkeel.names import Listed, name_key
+from fedkeel.tables.decimal_marks import DecimalMarks
+from fedkeel.tables.formats import sources
+from fedkeel.tables.numbers import COMMA, LARGEST, PLAIN, POINT, is_gap, read_number
+from fedkeel.tables.reader import NoColumn, Table
+from fedkeel.tensors.bundles import Array
+
+Read = Callable[[int, str], float]  # Takes a cell's line and its text.
+
+
+def read_table(
+    path: str | Path,
+    columns: Sequence[str],
+    *,
+    categories: Mapping[str, Sequence[str]] | None = None,
+    missing: Collection[str] = (),
+    decimal: str | None = None,
+    sheet: str | None = None,
+) -> Array:
+    """Returns these columns of a CSV, Parquet or Excel file, as float32 of shape (rows, columns).
+
+    Columns match whatever their case. A column in `categories` gives each cell's place in that
+    column's list. A column in `missing` gives NaN for a gap. Any other cell that is no number
+    is named in a UserError. `decimal`, "point" or "comma", settles a column that does not show
+    which it uses. `sheet` is needed if several sheets of a workbook have the first column.
+    """
+    if decimal not in (None, POINT, COMMA):
+        raise UserError(f'decimal is {decimal!r}; give "{POINT}" or "{COMMA}"')
+    table = _one_table(Path(path), columns[0], sheet)
+    readers = CellReaders(table, categories or {}, missing, decimal).of(columns)
+    values = array("f")
+    for line, cells in table.rows(columns):
+        values.extend([read(line, cell) for read, cell in zip(readers, cells, strict=True)])
+    return as_matrix(values, len(columns))
+
+
+def _one_table(path: Path, column: str, sheet: str | None) -> Table:
+    found = sources(path)
+    if sheet is None:
+        chosen = [source for source in found if not source.hidden]
+    else:
+        chosen = [source for source in found if name_key(source.sheet or "") == name_key(sheet)]
+    if not chosen:
+        names = ", ".join(repr(source.sheet) for source in found if source.sheet) or "none"
+        raise UserError(f"{path} has no such sheet; it has {names}")
+    tables = []
+    for source in chosen:
+        with suppress(NoColumn):
+            tables.append(Table.open(source, column))
+    if len(tables) > 1:
+        names = ", ".join(repr(table.source.sheet) for table in tables)
+        raise UserError(f"{path} has {column!r} in the sheets {names}; give one as sheet")
+    return tables[0] if tables else Table.open(chosen[0], column)
+
+
+def as_matrix(values: "array[float]", width: int) -> Array:
+    """Returns the values as rows of `width`, without copying them."""
+    return np.frombuffer(values, np.float32).reshape(-1, width)
+
+
+class CellReaders:
+    """Makes a reader for each column of one table, as `read_table` describes."""
+
+    def __init__(
+        self,
+        table: Table,
+        categories: Mapping[str, Sequence[str]],
+        missing: Collection[str],
+        decimal: str | None,
+    ) -> None:
+        self._table = table
+        self._categories = {name_key(column): names for column, names in categories.items()}
+        self._missing = set(map(name_key, missing))
+        self._marks = DecimalMarks(table, decimal)
+
+    def of(self, columns: Sequence[str]) -> list[Read]:
+        return [self._reader(column) for column in columns]
+
+    def _reader(self, column: str) -> Read:
+        may_have_gaps = name_key(column) in self._missing
+        if (names := self._categories.get(name_key(column))) is not None:
+            return _Categories(self._table, column, may_have_gaps, names).read
+        return _Numbers(self._table, column, may_have_gaps, self._marks).read
+
+
+class _Column:
+    def __init__(self, table: Table, name: str, may_have_gaps: bool) -> None:
+        self._table = table
+        self._name = name
+        self._may_have_gaps = may_have_gaps
+
+    def _gap(self, line: int, text: str) -> float:
+        """Returns NaN if the column may have gaps, and otherwise raises a UserError."""
+        if self._may_have_gaps:
+            return math.nan
+        advice = "fill it in, remove the row, or train with that column listed in model.missing"
+        if text:
+            raise self._error(line, text, f"marks a gap where none is expected; {advice}")
+        raise UserError(f"{self._table.source.at(line)}, has no {self._name!r}; {advice}")
+
+    def _error(self, line: int, text: str, why: str) -> UserError:
+        where = self._table.source.at(line)
+        return UserError(f"{where}: {self._name!r} is {text!r:.60}, which {why}")
+
+
+class _Numbers(_Column):
+    """A numeric column, which has one decimal mark and at most one currency."""
+
+    def __init__(self, table: Table, name: str, may_have_gaps: bool, marks: DecimalMarks) -> None:
+        super().__init__(table, name, may_have_gaps)
+        self._marks = marks
+        self._mark: str | None = None
+        self._currency = ""
+
+    def read(self, line: int, text: str) -> float:
+        # Most cells take this short way.
+        is_plain = (self._mark == POINT or "." not in text) and PLAIN.fullmatch(text)
+        if is_plain and abs(value := float(text)) <= LARGEST:
+            return value
+        number = read_number(text)
+        if number is None:
+            if is_gap(text, among_numbers=True):
+                return self._gap(line, text)
+            advice = "write it like -1234.5, list the column's model.categories, or leave that"
+            raise self._error(line, text, f"is not a plain number; {advice} column out")
+        self._currency = self._currency or number.currency
+        if number.currency not in ("", self._currency):
+            why = f"stands among amounts in {self._currency}; convert them to one currency"
+            raise self._error(line, text, why)
+        self._mark = self._mark or number.mark
+        if not self._mark and number.is_ambiguous:
+            self._mark = self._settled_mark(line, text, number.values)
+        if (mark := self._mark or POINT) not in number.values:
+            why = f"stands among numbers with a decimal {mark}; write them all alike"
+            raise self._error(line, text, why)
+        return number.values[mark]
+
+    def _settled_mark(self, line: int, text: str, values: dict[str, float]) -> str:
+        column = [*map(name_key, self._table.header)].index(name_key(self._name))
+        if mark := self._marks.of_column(column, text):
+            return mark
+        raise self._error(
+            line,
+            text,
+            f'is {values[POINT]:g} with decimal = "{POINT}" and {values[COMMA]:g} with decimal = '
+            f'"{COMMA}"; add one of those under [model], or save the column with no thousands '
+            "separators and four decimals",
+        )
+
+
+class _Categories(_Column):
+    def __init__(self, table: Table, name: str, may_have_gaps: bool, names: Sequence[str]) -> None:
+        super().__init__(table, name, may_have_gaps)
+        self._names = names
+        self._listed = Listed(names)
+        self._used: dict[int, set[str]] = {}
+        self._known: dict[str, float] = {}
+
+    def read(self, line: int, text: str) -> float:
+        if text not in self._known:
+            self._known[text] = self._place(line, text)
+        return self._known[text]
+
+    def _place(self, line: int, text: str) -> float:
+        try:
+            place = self._listed.place(text, self._used)
+        except ValueError as doubt:
+            why = f"{doubt}; correct its case, or train with each in model.categories"
+            raise self._error(line, text, why) from None
+        if place is not None:
+            return place
+        if is_gap(text):
+            return self._gap(line, text)
+        known = ", ".join(self._names[:20]) + (", ..." if len(self._names) > 20 else "")
+        guess = nearest(text, self._names)
+        advice = f"did you mean {guess!r}?" if guess else "change it to one, or remove the row"
+        raise self._error(line, text, f"is not among its categories ({known}); {advice}")

@@ -1,0 +1,242 @@
+"""Makes torchvision's ImageFolder number its classes as the federation does.
+
+ImageFolder numbers the folders that it finds, so a site that lacks a class shifts the later ones.
+While an app's data function runs, it is given the federation's numbers instead. Whatever the app
+then builds from it is right, be that a Subset, a wrapper or a copy of its targets. Since the app
+may renumber them itself, some samples are then read, to see that each target fits its file.
+"""
+
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import IterableDataset
+
+from fedkeel.errors import UserError
+from fedkeel.settings.model import Model
+from fl_client.data import folders
+from fl_client.data.groups import Group, class_numbers
+
+_MODULE = "torchvision.datasets.folder"
+_PROBES = 48  # Samples that are read from each split.
+_patching = threading.RLock()
+
+Call = Callable[[], list[Any]]  # Calls the data function, and gives its splits.
+Classes = tuple[list[str], dict[str, int]]  # A DatasetFolder's `classes` and `class_to_idx`.
+TargetOf = Callable[[Any], int | None]  # A sample's target, if that is one whole number.
+
+
+class NoClassList(UserError):
+    """An app's labels are the numbers of its class folders, and no list says what they mean."""
+
+    def __init__(self, groups: list[Group]) -> None:
+        names = ", ".join(f'"{name}"' for name in sorted({group.name for group in groups})[:20])
+        super().__init__(
+            f"the app's ImageFolder numbers the classes in {groups[0].source}, and other sites may "
+            f"hold others; train with every site's in classes = [{names}, ...] under [model]"
+        )
+        self.groups = groups
+
+
+class _Probe(NamedTuple):
+    """A sample that was read from a class folder."""
+
+    folder: Any
+    name: str
+    target: int | None
+    numbers: list[Any]  # All of its small parts.
+
+
+def numbered(call: Call, model: Model, target_of: TargetOf) -> list[Any]:
+    """Returns the app's splits, in which the numbers of class folders are those of the model."""
+    classes = model.classes or []
+    if _MODULE not in sys.modules:  # Importing it takes seconds, and most apps do not use it.
+        parts = call()
+        if _MODULE not in sys.modules:
+            return parts
+    with _finding_classes(partial(_as_listed, classes)) as made:
+        parts = call()
+    used = _folders(parts, made)
+    fault = next(filter(None, (_fault(folder, classes) for folder in used)), None)
+    if model.is_regression or not (fault or any(map(_was_renumbered, used))):
+        return parts
+    probes = _probe(parts, used, target_of)
+    if fault is None:
+        if not (wrong := _misnumbered(probes)):
+            return parts
+        with _finding_classes(_as_found) as made:  # The app may expect ImageFolder's own numbers.
+            parts = call()
+        if _fit(_probe(parts, _folders(parts, made), target_of), classes):
+            return parts
+        raise UserError(
+            f"the app gives {wrong.name!r} in {wrong.folder.root} the label {wrong.target}, and "
+            f"model.classes gives it {wrong.folder.class_to_idx[wrong.name]}; number the classes "
+            "by setup.classes"
+        )
+    if probes and _go_by_name(call, used, probes, target_of):
+        return parts
+    raise fault if classes else NoClassList([group for f in used for group in _groups(f)])
+
+
+def _go_by_name(call: Call, used: list[Any], probes: list[_Probe], target_of: TargetOf) -> bool:
+    """Returns whether the samples stay the same when every class folder gets another number."""
+    try:
+        with _finding_classes(_shifted) as made:
+            parts = call()
+        again = _probe(parts, _folders(parts, made), target_of)
+    except Exception:  # The app relies on the numbers.
+        return False
+    is_shifted = all(folder not in used for folder in _folders(parts, made))
+    return is_shifted and [p.numbers for p in again] == [p.numbers for p in probes]
+
+
+def _small_numbers(sample: Any) -> list[Any]:
+    """Returns the parts of a sample that could be labels, which leaves out its pixels."""
+    if isinstance(sample, Mapping | list | tuple):
+        parts = sample.values() if isinstance(sample, Mapping) else sample
+        return [_small_numbers(part) for part in parts]
+    is_array = isinstance(sample, Tensor | np.ndarray | np.generic)
+    if is_array and sample.ndim <= 1:
+        return [sample.tolist()]
+    return [sample] if isinstance(sample, int | float) else []
+
+
+def _groups(folder: Any, names: Iterable[str] | None = None) -> list[Group]:
+    root = os.fspath(folder.root)
+    return [
+        Group(name, f"the class folder {os.path.join(root, name)}", [], root, name.isdecimal())
+        for name in (folder.class_to_idx if names is None else names)
+    ]
+
+
+def _fault(folder: Any, classes: list[str]) -> UserError | None:
+    """Returns why a folder's numbers are not the federation's, or None if they are."""
+    groups = _groups(folder)
+    try:
+        numbers = class_numbers(groups, classes)
+    except UserError as error:
+        return error
+    for group, number in zip(groups, numbers, strict=True):
+        if (own := folder.class_to_idx[group.name]) != number:
+            return UserError(
+                f"the app gives {group.where} the label {own}, and model.classes gives it "
+                f"{number}; make the ImageFolder inside the data function"
+            )
+    return None
+
+
+def _was_renumbered(folder: Any) -> bool:
+    own = sorted(entry.name for entry in os.scandir(folder.root) if entry.is_dir())
+    return bool(folder.class_to_idx != {name: number for number, name in enumerate(own)})
+
+
+def _misnumbered(probes: list[_Probe]) -> _Probe | None:
+    wrong = (p for p in probes if p.target not in (None, p.folder.class_to_idx[p.name]))
+    return next(wrong, None)
+
+
+def _fit(probes: list[_Probe], classes: list[str]) -> bool:
+    return all(
+        [probe.target] == class_numbers(_groups(probe.folder, [probe.name]), classes)
+        for probe in probes
+    )
+
+
+def _as_found(folder: Any, names: list[str]) -> Classes:
+    return names, {name: number for number, name in enumerate(names)}
+
+
+def _shifted(folder: Any, names: list[str]) -> Classes:
+    return ["", *names], {name: number for number, name in enumerate(names, 1)}
+
+
+def _as_listed(classes: list[str], folder: Any, names: list[str]) -> Classes:
+    try:
+        numbers = class_numbers(_groups(folder, names), classes)
+    except UserError:
+        return _as_found(folder, names)
+    spelled = dict(zip(numbers, names, strict=True))
+    listed = [spelled.get(number, name) for number, name in enumerate(classes)]
+    return listed, dict(zip(names, numbers, strict=True))
+
+
+@contextmanager
+def _finding_classes(number: Callable[[Any, list[str]], Classes]) -> Iterator[list[Any]]:
+    """Has each new DatasetFolder number its class folders in this way. Yields those made."""
+    kind: Any = sys.modules[_MODULE].DatasetFolder
+    made: list[Any] = []
+
+    def find_classes(folder: Any, directory: Any) -> Classes:
+        found: Classes = stock(folder, directory)
+        if not _is_general(folder):
+            return found
+        made.append(folder)
+        return number(folder, [name for name in found[0] if not folders.hidden(name)])
+
+    with _patching:
+        stock, kind.find_classes = kind.find_classes, find_classes
+        try:
+            yield made
+        finally:
+            kind.find_classes = stock
+
+
+def _is_general(folder: Any) -> bool:
+    """Returns False for a published data set, such as ImageNet, which has all its classes."""
+    module = type(folder).__module__
+    return module == _MODULE or not module.startswith("torchvision.")
+
+
+def _folders(parts: list[Any], made: list[Any]) -> list[Any]:
+    """Returns the DatasetFolders that were made, and older ones that the splits are cut from."""
+    kind = sys.modules[_MODULE].DatasetFolder
+    found = {id(folder): folder for folder in made if hasattr(folder, "class_to_idx")}
+    waiting, seen = [*parts], set()
+    while waiting:
+        dataset = waiting.pop()
+        if id(dataset) in seen:
+            continue
+        seen.add(id(dataset))
+        # A class with a find_classes of its own has chosen its numbers.
+        if getattr(type(dataset), "find_classes", None) is kind.find_classes:
+            found |= {id(dataset): dataset} if _is_general(dataset) else {}
+        own = getattr(dataset, "__dict__", {})
+        waiting += [own.get("dataset"), *(d if isinstance(d := own.get("datasets"), list) else ())]
+    return [*found.values()]
+
+
+def _probe(parts: list[Any], used: list[Any], target_of: TargetOf) -> list[_Probe]:
+    """Reads samples from all over each split. Returns those that came from one image file."""
+    loaded: list[tuple[Any, str]] = []
+
+    def load(folder: Any, loader: Callable[[str], Any], path: str) -> Any:
+        name = Path(os.path.relpath(path, os.path.expanduser(folder.root))).parts[0]
+        if name in folder.class_to_idx:
+            loaded.append((folder, name))
+        return loader(path)
+
+    probes = []
+    with ExitStack() as restoring:
+        for folder in used:
+            restoring.callback(setattr, folder, "loader", folder.loader)
+            folder.loader = partial(load, folder, folder.loader)
+        for sample in (sample for part in parts if part is not None for sample in _spread(part)):
+            if len(loaded) == 1:
+                probes.append(_Probe(*loaded[0], target_of(sample), _small_numbers(sample)))
+            loaded.clear()
+    return probes
+
+
+def _spread(dataset: Any) -> Iterable[Any]:
+    if isinstance(dataset, IterableDataset):
+        return islice(dataset, _PROBES)
+    indices = np.linspace(0, len(dataset) - 1, min(len(dataset), _PROBES)).astype(int)
+    return (dataset[index] for index in indices.tolist())

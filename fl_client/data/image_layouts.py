@@ -1,0 +1,90 @@
+"""Decides whether a place's images are labelled by their folders or by a table beside them."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from fedkeel.errors import UserError
+from fedkeel.names import value_key
+from fedkeel.settings.model import Model
+from fedkeel.tables.formats import EXTENSIONS
+from fl_client.data import class_folders, folders, splits, unused
+from fl_client.data.class_folders import LAYOUT, BySplit
+from fl_client.data.groups import Found
+from fl_client.data.label_tables import LabelTables, Listing
+from fl_client.data.splits import TEST, TRAIN, VALIDATION
+
+
+def scan(root: Path, model: Model, validation: bool | None = None) -> Found:
+    """Returns the images by split and label, with notes on the files that are not used."""
+    in_folders: BySplit = {}
+    fault = None
+    if not model.label:
+        try:
+            in_folders = class_folders.scan(root, model.classes or ())
+        except UserError as error:
+            fault = error
+    has_classes = any(in_folders.values())
+    tables, label = LabelTables(root, model, are_needed=not has_classes), None
+    if has_classes and not (model.is_regression and tables.listings):
+        by_split = _checked_against(tables, in_folders)
+    elif tables.listings:
+        by_split = tables.read(label := tables.label_column())
+    else:
+        raise fault or _no_images(root, model)
+    train, test, held = (by_split[split] for split in (TRAIN, TEST, VALIDATION))
+    found = Found(*splits.arranged(train, test, held, [], validation), label=label)
+    if not any(found):
+        raise _no_images(root, model)
+    used = [each.table.source.path for each in tables.listings if label or each.marks_splits]
+    return replace(found, notes=tables.notes + unused.files_at(root, [*found.items(), *used]))
+
+
+def _checked_against(tables: LabelTables, in_folders: BySplit) -> BySplit:
+    """Returns the class folders' images, in the splits that tables give them.
+
+    Refuses labels in a table that divide the images otherwise than the folders do.
+    """
+    folder_of = {file: g.name for split in in_folders.values() for g in split for file in g.items}
+    for listing in (each for each in tables.listings if each.promises_labels):
+        columns = listing.label_columns()
+        if not any(_agrees(tables, listing, column, folder_of) for column in columns):
+            raise UserError(
+                f"{listing.table.source} labels the images otherwise than their folders do; to use "
+                f'it, add label = "{columns[0]}" under [model], or else move it away'
+            )
+    tables.notes.clear()
+    lists = [each for each in tables.listings if each.marks_splits]
+    marked = tables.splits_of([*tables.entries(None, lists)])
+    by_split = {TRAIN: [], TEST: in_folders[TEST], VALIDATION: in_folders[VALIDATION]}
+    for group in in_folders[TRAIN]:
+        for split, groups in by_split.items():
+            if files := [file for file in group.items if marked.get(file, TRAIN) == split]:
+                groups.append(group._replace(items=files))
+    return by_split
+
+
+def _agrees(tables: LabelTables, listing: Listing, column: str, folder_of: dict[str, str]) -> bool:
+    """Returns whether a column has one value for each class folder, and another for each."""
+    pairs = {
+        (value_key(folder_of[entry.file]), value_key(entry.label or ""))
+        for entry in tables.entries(column, [listing])
+        if entry.file in folder_of
+    }
+    return len(pairs) == len({name for name, _ in pairs}) == len({label for _, label in pairs})
+
+
+def _no_images(root: Path, model: Model) -> UserError:
+    if not folders.has_images(root):
+        others = "; ".join(unused.files_at(root, ()))
+        has_table = any(folders.files_below(root, EXTENSIONS))
+        advice = 'for a table, set model.label, with name = "mlp" or with model.features'
+        return UserError(
+            f"the data folder {root} holds no images{f' ({others})' if others else ''}; "
+            f"{advice if has_table else LAYOUT}"
+        )
+    if model.label:
+        return UserError(
+            f"{root} holds no table that names its images and gives their {model.label!r}; "
+            "add one or, for class folders, remove model.label"
+        )
+    return UserError(f"the data folder {root} holds no images in class folders; {LAYOUT}")
