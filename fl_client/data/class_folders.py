@@ -139,7 +139,8 @@ class _Layout:
             return
         names = {name_key(other.name) for other in neighbours}
         has_opposite = name == "valid" and "invalid" in names
-        is_vehicle = mark.split == TRAIN and (len(neighbours) > 1 or in_split)
+        may_be_vehicle = mark.split == TRAIN and (name == TRAIN or not mark.is_certain)
+        is_vehicle = may_be_vehicle and (len(neighbours) > 1 or in_split)
         if not (has_opposite or is_vehicle or (in_split and not mark.is_certain)):
             kind = {TRAIN: "training", TEST: "test", VALIDATION: "validation"}[mark.split]
             raise UserError(f"{folder} may be a class, or hold {kind} images; {cure}")

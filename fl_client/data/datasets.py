@@ -29,10 +29,13 @@ from fl_client.data.workers import Workers
 _LABELS_BATCH = 64
 
 
-def read(root: Path, model: Model, app: App, validation: bool | None = None) -> Splits:
+def read(
+    root: Path, model: Model, app: App, validation: bool | None = None, needs_labels: bool = True
+) -> Splits:
     """Calls the app's data function, and checks what it returns."""
     with apps.running("the app's data function"):
-        parts = image_folder.numbered(partial(_call, root, model, app), model, _target_of(app))
+        call = partial(_call, root, model, app)
+        parts = image_folder.numbered(call, model, _target_of(app)) if needs_labels else call()
         train, held, test = (Examples.of(() if p is None else p, app) for p in parts)
     if app.workers:
         workers = Workers([p for p in parts if _is_indexed(p)], collate_function(app), app.workers)

@@ -51,6 +51,7 @@ class Listing(NamedTuple):
     def promises_labels(self) -> bool:
         """Whether its own name or a column's says that it holds labels."""
         is_called_so = not {"label", "labels"}.isdisjoint(words(self.table.source.path.stem))
+        is_called_so |= splits.certain(self.marks) == TRAIN
         has_column = any(_LABEL.fullmatch(" ".join(words(n))) for n in self.other_columns())
         return has_column or (is_called_so and bool(self.label_columns()))
 
@@ -76,6 +77,7 @@ class LabelTables:
         self._root, self._model = root, model
         self.listings: list[Listing] = []
         self.notes: list[str] = []
+        self._without_image: list[tuple[Entry, str]] = []  # Each with the name in its cell.
         tables = [*self._tables(are_needed)]
         images = folders.images_below(root) if tables else []
         self._index = ImageIndex(images)
@@ -135,6 +137,7 @@ class LabelTables:
                     yield entry._replace(file=file)
                 else:
                     absent.append(cells[0])
+                    self._without_image.append((entry, cells[0]))
             if absent:
                 count = unused.counted(absent, "row")
                 self.notes.append(
@@ -159,6 +162,28 @@ class LabelTables:
                 "write its folder too, or move one away"
             )
         return files[0] if files else None
+
+    def _check_no_class_is_unreadable(self, labels: set[str]) -> None:
+        """Refuses a class whose files are here, but are all of a kind that is not read."""
+        lost = [
+            (e, cell)
+            for e, cell in self._without_image
+            if e.label and spelling(e.label) not in labels
+        ]
+        if not lost or self._model.is_regression:
+            return
+        files = (Path(file) for file in folders.files_below(self._root))
+        others = {
+            file.name.partition(".")[0]: file
+            for file in files
+            if not file.name.lower().endswith((*unused.ANNOTATIONS, *folders.image_extensions()))
+        }
+        for entry, cell in lost:
+            if file := others.get(Path(cell).name.partition(".")[0]):
+                raise UserError(
+                    f"the label {entry.label!r:.80} in {entry.listing.table.source} has no image "
+                    f"that can be read, only files such as {file}; convert them to PNG"
+                )
 
     def splits_of(self, entries: Sequence[Entry]) -> dict[str, str]:
         """Returns the split of each image that a row gives one. Refuses two for one image."""
@@ -200,6 +225,7 @@ class LabelTables:
                 where = f"the label {name!r:.80} in {source}"
                 groups[key] = Group(name, where, [], str(source), value=numbers.of(entry))
             groups[key].items.append(entry.file)
+        self._check_no_class_is_unreadable({name for _, _, name in groups})
         return {
             split: [group for key, group in groups.items() if key[0] == split]
             for split in (TRAIN, TEST, VALIDATION)

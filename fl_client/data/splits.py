@@ -7,7 +7,6 @@ may as well be training data, and the reader stops.
 
 import re
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -158,13 +157,22 @@ def place_mark(root: Path) -> Mark | None:
     place = root.absolute()
     name = place.name if place.is_dir() else place.stem
     mark = marks([name]).get(name)
-    if _readings(name) and not (mark and mark.is_certain):
-        with suppress(OSError):  # The folder above may be closed to this user.
-            others = [path for path in place.parent.iterdir() if not folders.hidden(path.name)]
-            mark = marks(p.name if p.is_dir() else p.stem for p in others).get(name)
-    if place.is_file() and not (mark and mark.is_certain) and (above := named(place.parent.name)):
-        return Mark(place.parent.name, above)
+    if _readings(name) and not certain([mark]):
+        mark = _marks_in(place.parent).get(name, mark)
+    if place.is_file() and not certain([mark]) and named(place.parent.name):
+        # People try things out in a folder called test. Beside train/, it is a split.
+        above = _marks_in(place.parent.parent)
+        if TRAIN in map(named, above):
+            return above.get(place.parent.name)
     return mark
+
+
+def _marks_in(folder: Path) -> dict[str, Mark]:
+    try:
+        paths = [path for path in folder.iterdir() if not folders.hidden(path.name)]
+        return marks(path.name if path.is_dir() else path.stem for path in paths)
+    except OSError:  # It lies above the data, and may be closed to this user.
+        return {}
 
 
 def of_unmarked(root: Path) -> str:

@@ -198,7 +198,7 @@ def unlabelled(root: Path, model: Model) -> tuple[Rows, list[str]]:
     """Returns every row in the order of its file, and a name "path:line" for each."""
     assert model.features
     values, names = array("f"), []
-    marked, _ = table_files.tables_with(root, model.features[0])
+    marked, notes = table_files.tables_with(root, model.features[0])
     for table in sorted((each.table for each in marked), key=lambda table: table.source.path):
         readers = _readers(table, model)
         path, sheet, _ = table.source
@@ -208,7 +208,9 @@ def unlabelled(root: Path, model: Model) -> tuple[Rows, list[str]]:
     if not names:
         raise _no_rows(root)
     matrix = as_matrix(values, len(model.features))
-    return Rows(matrix, np.arange(len(names)), np.zeros(len(names), np.uint16), model), names
+    notes += unused.files_at(root, table_files.files_at(root))
+    no_labels = np.zeros(len(names), np.uint16)
+    return Rows(matrix, np.arange(len(names)), no_labels, model, notes), names
 
 
 def _no_rows(root: Path) -> UserError:

@@ -26,17 +26,28 @@ class Unlabelled(NamedTuple):
 
 
 def read_labelled(root: Path, config: Config, app: App) -> Splits:
-    """Returns the training and test samples at `root`."""
+    """Returns the samples at `root`, to be scored."""
     found = data.read_to_score(root, config, app, ImageCache.for_model(config.model))
-    for note in found.notes:
-        log.warning("data passed over", what=note)
+    _log_unused(found.notes)
     return found
 
 
 def read_unlabelled(root: Path, config: Config, app: App) -> Unlabelled:
-    """Returns every image at any depth below `root`, or every row. No label is needed."""
+    """Returns every image at any depth below `root`, or every row. No label is needed.
+
+    Of an app's own data, it returns the test split or, if there is none, all the samples.
+    """
+    if app.data:
+        from fl_client.data import datasets  # Imported late, because it loads torch.
+
+        data.check_transform(config, app)
+        train, test, validation = datasets.read(root, config.model, app, needs_labels=False)
+        own = test or validation or train
+        return Unlabelled(own, [str(index) for index in range(len(own))])
     if config.model.is_table:
-        return Unlabelled(*tables.unlabelled(root, config.model))
+        rows, names = tables.unlabelled(root, config.model)
+        _log_unused(rows.notes)
+        return Unlabelled(rows, names)
     folders.check_exists(root)
     image_cache = ImageCache.for_model(config.model)
     if arrays := npz.every_image(root):
@@ -45,18 +56,32 @@ def read_unlabelled(root: Path, config: Config, app: App) -> Unlabelled:
         )
         return Unlabelled(images, list(arrays))
     paths = folders.images_below(root) if root.is_dir() else [str(root)]
+    _log_unused(unused.files_at(root, paths))
     if not paths:
         raise UserError(f"{root} holds no images; check the path")
-    for note in unused.files_at(root, paths):
-        log.warning("data passed over", what=note)
     images = Images.of(paths, [0] * len(paths), config, image_cache, app.transform).checked()
     return Unlabelled(images, [str(item) for item in images.items])
+
+
+def _log_unused(notes: Iterable[str]) -> None:
+    for note in notes:
+        log.warning("data passed over", what=note)
 
 
 def client_folders(root: Path) -> list[Path]:
     """Returns the data folders in `root`, one for each client."""
     folders.check_folder(root)
     return folders.subfolders(root)
+
+
+def notes_beside_clients(root: Path) -> list[str]:
+    """Returns a line on the files that lie beside the clients' folders, and so are not used."""
+    files = [path for path in root.iterdir() if path.is_file() and not folders.hidden(path.name)]
+    # DomainNet's lists and the picture from `fedkeel partition` belong there.
+    names = sorted(str(path) for path in files if path.suffix not in (".txt", ".svg"))
+    if names := [*filter(unused.looks_like_data, names)]:
+        return [f"{unused.counted(names, 'file')} in no site's folder: {unused.some(names)}"]
+    return []
 
 
 def files_beyond_fingerprint(root: Path, splits: Splits, app: App) -> Iterable[str]:

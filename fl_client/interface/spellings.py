@@ -21,7 +21,10 @@ _SYNONYMS = [
         "no n false f 0 negative neg - absent nein non nee não",
         "male m man men boy männlich homme masculino",
         "female f w woman women girl weiblich femme femenino",
-        "healthy normal control",
+        "healthy normal control well",
+        "ill sick diseased",
+        "dead died deceased",
+        "alive living survived",
     )
 ]
 _FEW_NAMES = 10  # Among more, Y and T are letters, and 0 and 1 are digits.
@@ -129,7 +132,8 @@ def _spelled_alike(names: dict[str, set[str]]) -> Pairs:
     for name in sorted(names):
         # Signs tell names apart, so they are kept.
         signs = re.sub(r"[\w\s]|(?<=[^\W\d])-(?=[^\W\d])", "", name)
-        form = " ".join(map(_plain, words(name))) + signs
+        form = " ".join(map(_plain, words(name))) + signs.replace(",", ".")
+        form = form.lstrip("0") if name.isdigit() else form
         by_form.setdefault(form, []).append(name)
     for form, alike in by_form.items():
         yield from itertools.combinations(alike, 2)

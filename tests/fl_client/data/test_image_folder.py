@@ -10,6 +10,7 @@ from torchvision.transforms.functional import pil_to_tensor
 
 from fedkeel import App, UserError
 from fedkeel.settings.config import Config
+from fl_client.interface.data import read_unlabelled
 from fl_lab.results.exports import inputs
 from tests.support.data_folders import surveyed, write
 
@@ -102,3 +103,9 @@ def test_an_app_may_map_the_folders_names_to_classes_of_its_own(sites):
 
     _, (_, south) = surveyed(sites, {"name": "app", "classes": ["sweet", "sour"]}, App(data=data))
     assert named(south.train, ["sweet", "sour"]) == {"sweet": 3, "sour": 2}
+
+
+def test_images_to_predict_may_be_in_a_folder_of_any_name(tmp_path):
+    config = Config(model={"name": "app", "classes": [*GREYS]})
+    write(tmp_path, {"new/1.png": 1, "new/2.png": 2})
+    assert read_unlabelled(tmp_path, config, App(data=plain)).names == ["0", "1"]

@@ -10,7 +10,9 @@ from tests.support.data_folders import IMAGES, greys, surveyed, tensors, write
 FLAT = {"images/p.png": 1, "images/q.png": 2, "images/r.png": 3}
 LAYOUTS = {
     "two tables": {
-        "train_images/1.png": 1, "train_images/2.png": 2, "test_images/1.png": 3,
+        "train_images/1.png": 1,
+        "train_images/2.png": 2,
+        "test_images/1.png": 3,
         "train.csv": ",id,label\n2,1,a\n1,2,b\n",
         "test.csv": "id,label\n1,b\n",
     },
@@ -19,12 +21,16 @@ LAYOUTS = {
         "metadata.csv": "Leaves\n\nDx;age;file;set\na;3;P.png;train\nb;4;q;train\nb;5;r;test\n",
     },
     "a table in each split": {
-        "train/1.png": 1, "train/2.png": 2, "test/1.png": 3,
+        "train/1.png": 1,
+        "train/2.png": 2,
+        "test/1.png": 3,
         "train/metadata.csv": "file_name,kind\n1.png,a\n2.png,b\n",
         "test/metadata.csv": "file_name,kind\n1.png,b\n",
     },
     "paths from elsewhere": {
-        "train/1.png": 1, "train/2.png": 2, "test/1.png": 3,
+        "train/1.png": 1,
+        "train/2.png": 2,
+        "test/1.png": 3,
         "labels.csv": "path,y\nC:\\d\\train\\1.png,a\nC:\\d\\train\\2.png,b\n/d/test/1.png,b\n",
     },
     "a list of the test images": {
@@ -33,7 +39,9 @@ LAYOUTS = {
         "test.csv": "image\nr\n",
     },
     "class folders and a list": {
-        "a/p.png": 1, "b/q.png": 2, "b/r.png": 3,
+        "a/p.png": 1,
+        "b/q.png": 2,
+        "b/r.png": 3,
         "all.csv": "image,label,split\np,0,train\nq,1,train\nr,1,test\n",
     },
 }
@@ -82,6 +90,7 @@ def test_a_label_that_is_not_certain_is_asked_for(tmp_path, files, message, name
     [
         ({"a.csv": "id,label\np,a\nq,b\np,b\n"}, "is both 'a' and 'b'"),
         ({"a.csv": "id,label\np,a\nq,\n"}, "line 3, has no 'label'"),
+        ({"a.csv": "id,label\np,a\nq,b\ns,c\n", "s.dcm": ""}, r"'c' .* such as .*s\.dcm"),
         ({"a.csv": "p.png,a\nq.png,b\n"}, "has no header"),
         ({"train.csv": "id,y\np,a\nq,b\n", "val.csv": "id,y\np,a\n"}, "both train and val"),
         ({"a.csv": "id,label\np,a\nq,b\n", "images/x/p.png": 9}, "'p' may be .* or "),

@@ -6,6 +6,7 @@ import pytest
 
 from fedkeel import App, UserError
 from fedkeel.settings.config import Config
+from fl_client.interface.data import notes_beside_clients
 from fl_lab.results.exports import inputs
 from tests.support.data_folders import IMAGES, TABLE, greys, surveyed, write
 
@@ -165,3 +166,14 @@ def test_sites_with_splits_do_not_become_classes(tmp_path):
     files = [f"{site}/{split}/a/1.png" for site in "ns" for split in ("train", "test")]
     with pytest.raises(UserError, match='partition = "folders"'):
         sizes([write(tmp_path, dict.fromkeys(files, 1))], IMAGES)
+
+
+def test_a_file_given_alone_takes_its_split_from_its_surroundings(tmp_path):
+    names = ["ward_train.csv", "ward_test.csv", "test/a.csv"]
+    write(tmp_path / "in", dict.fromkeys(names, rows(4)))
+    places = [tmp_path / "in" / name for name in names]
+    assert sizes(places) == [[4, 0, 0], [0, 4, 0], [4, 0, 0]]
+    write(tmp_path / "in", {"train/a.csv": rows(4)})
+    assert sizes(places)[2] == [0, 4, 0]
+    (note,) = notes_beside_clients(tmp_path / "in")
+    assert note.startswith("2 files are in no site's folder")
