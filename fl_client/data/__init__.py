@@ -68,7 +68,7 @@ def check_is_not_held_out(root: Path, found: Splits) -> None:
 def read(root: Path, recipe: Recipe, app: App, image_cache: ImageCache) -> Splits:
     """Reads a client's data, with the app's data function or else with a built-in reader."""
     found = read_to_score(root, recipe, app, image_cache)
-    if root.is_file():
+    if splits.may_be_held_out(root):
         check_is_not_held_out(root, found)
     return found
 

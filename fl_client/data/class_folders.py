@@ -139,7 +139,11 @@ class _Layout:
             return
         names = {name_key(other.name) for other in neighbours}
         has_opposite = name == "valid" and "invalid" in names
-        may_be_vehicle = mark.split == TRAIN and (name == TRAIN or not mark.is_certain)
+        # As in train or train_station, unless it seems to hold classes of its own.
+        is_subject = name == TRAIN or not (
+            mark.is_certain or (_with_images(folder) and not in_split)
+        )
+        may_be_vehicle = mark.split == TRAIN and is_subject
         is_vehicle = may_be_vehicle and (len(neighbours) > 1 or in_split)
         if not (has_opposite or is_vehicle or (in_split and not mark.is_certain)):
             kind = {TRAIN: "training", TEST: "test", VALIDATION: "validation"}[mark.split]

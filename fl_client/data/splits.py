@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from fedkeel.errors import UserError
-from fedkeel.names import words
+from fedkeel.names import name_key, words
 from fl_client.data import folders
 
 TRAIN, TEST, VALIDATION = "train", "test", "val"
@@ -33,6 +33,7 @@ _GLUED = re.compile(
     r"(?P<before>[a-z]*?)(?P<marker>train(?:ing|val)?|test(?:ing)?|val(?:id(?:ation)?)?|holdout)"
     r"(?P<after>[a-z]*)"
 )
+_DOUBTED_GLUED = ("~test", "~testing", "~validation", "~holdout")
 
 T = TypeVar("T")
 
@@ -57,7 +58,7 @@ def _words(name: str) -> list[str]:
 
 
 def _readings(name: str) -> list[tuple[str, str]]:
-    """Returns each marker in a name, with the rest of that name."""
+    """Returns each marker in a name, with the rest of it. One inside a word begins with "~"."""
     found = [word for word in _words(name) if not FILLER.fullmatch(word)]
     readings = []
     for at, word in enumerate(found):
@@ -79,6 +80,8 @@ def marks(neighbours: Iterable[str]) -> dict[str, Mark]:
     splits_by_rest: dict[str, set[str]] = {}
     for marker, rest in (reading for each in readings.values() for reading in each):
         splits_by_rest.setdefault(rest, set()).add(_split_of(marker))
+    has_train = TRAIN in splits_by_rest.get("", ())
+    bare = {name_key(name) for name in readings}
     found = {}
     for name, own in readings.items():
         plain = {_MARKERS[marker] for marker, _ in own if marker in _MARKERS}
@@ -87,6 +90,14 @@ def marks(neighbours: Iterable[str]) -> dict[str, Mark]:
             for marker, rest in own
             if (marker in _MARKERS and not rest)
             or (TRAIN in splits_by_rest[rest] and len(splits_by_rest[rest]) > 1)
+        }
+        # Run together, as in wardtest, a marker casts doubt only beside train or ward.
+        plain |= {
+            _split_of(marker)
+            for marker, rest in own
+            if marker in _DOUBTED_GLUED
+            and (has_train or rest in bare)
+            and "latest" not in words(name)
         }
         if len(proven) == 1:
             found[name] = Mark(name, proven.pop())
@@ -165,6 +176,14 @@ def place_mark(root: Path) -> Mark | None:
         if TRAIN in map(named, above):
             return above.get(place.parent.name)
     return mark
+
+
+def may_be_held_out(root: Path) -> bool:
+    """Returns whether a mark in the name of a lone data folder or file is worth a question.
+
+    That in `ward_test` is. A folder such as `test_run_3` is more likely someone's trial.
+    """
+    return root.is_file() or _MARKERS.get(next(iter(_words(root.absolute().name)), "")) is None
 
 
 def _marks_in(folder: Path) -> dict[str, Mark]:

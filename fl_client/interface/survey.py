@@ -49,8 +49,7 @@ def survey(config: Config, app: App, places: Sequence[Path]) -> Surveyed:
     else:
         config, found = _images(config, app, places)
     for place, samples in found.items():
-        # A lone folder's name is often a project's, as in my_test. A site's name says more.
-        if len(places) > 1 or place.is_file():
+        if len(places) > 1 or splits.may_be_held_out(place):
             data.check_is_not_held_out(place, samples)
         if len(places) > 1 and samples.train and splits.of_unmarked(place) != splits.TRAIN:
             raise UserError(

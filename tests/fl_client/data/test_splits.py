@@ -40,7 +40,9 @@ def test_a_marked_table_is_held_out(tmp_path, train, test):
     assert sizes([write(tmp_path, {train: rows(6), test: rows(2, 6)})]) == [[6, 2, 0]]
 
 
-@pytest.mark.parametrize("names", [["blood_test.csv"], ["urine.csv", "val_de_marne/a.csv"]])
+@pytest.mark.parametrize(
+    "names", [["blood_test.csv"], ["urine.csv", "val_de_marne/a.csv"], ["ward.csv", "wardtest.csv"]]
+)
 def test_a_doubtful_name_stops_training_and_not_scoring(tmp_path, names):
     write(tmp_path, dict.fromkeys(names, rows(4)))
     with pytest.raises(UserError, match=r"may be (test|validation) data, by the name .* rename"):
@@ -98,6 +100,8 @@ def test_a_site_that_is_named_for_testing_only_tests(tmp_path):
     assert sizes([tmp_path / "north", tmp_path / "test_site"]) == [[4, 0, 0], [0, 4, 0]]
     with pytest.raises(UserError, match="by the name 'lab_test'"):
         sizes([tmp_path / "north", tmp_path / "lab_test"])
+    with pytest.raises(UserError, match="by the name 'lab_test'"):
+        sizes([tmp_path / "lab_test"])
     write(tmp_path, {"test_site/train.csv": rows(2, 9)})
     with pytest.raises(UserError, match="is named as test or validation data"):
         sizes([tmp_path / "north", tmp_path / "test_site"])
