@@ -86,7 +86,7 @@ async def serve(config: Config | None, options: Options) -> None:
     Without one it stands, and runs what is submitted. Nothing is written until all is checked.
     """
     state = options.state
-    if config:
+    if config and not (state / LEDGER).exists():  # A stored run is checked against its ledger.
         check_model_is_described(config)
         read_first_weights(config)  # Only to refuse a bad file now. It is read again later.
     authority = None if options.credentials else Authority.open(state)

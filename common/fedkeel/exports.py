@@ -16,6 +16,7 @@ from fedkeel.methods.catalogue import KINDS
 from fedkeel.process.disk import check_format
 from fedkeel.settings.config import Config, Recipe
 from fedkeel.settings.config_file import validate
+from fedkeel.settings.earlier import with_earlier_range
 from fedkeel.settings.model import ENCODING_KEYS
 from fedkeel.tensors.bundles import Array, Arrays, read_safetensors
 from fedkeel.tensors.manifest import Manifest
@@ -41,11 +42,13 @@ def describe(config: Recipe) -> dict[str, Any]:
     """Returns what is needed to rebuild the model and prepare its inputs."""
     model, (mean, std) = config.model, config.model.scaling
     inputs: dict[str, Any]
-    inputs = {"features": model.features} if model.label else {"image_size": model.image_size}
+    inputs = {"features": model.features} if model.is_table else {"image_size": model.image_size}
     # Unused keys are left out, so that an older Fedkeel can still read the export.
     unused = {key for key in ENCODING_KEYS if not getattr(model, key)}
     inputs |= {key: getattr(model, key) for key in ENCODING_KEYS if key not in unused}
     unused |= {key for key in ("task", "label_mean", "label_std") if getattr(model, key) is None}
+    if not model.is_table:  # Even if it is null, since `config_of` takes its absence for a value.
+        unused -= {"pixel_range"}
     if model.categories or model.missing:
         inputs["inputs"] = [each.name for each in model.inputs]
     method = {kind: getattr(config.method, kind) for kind in KINDS if kind != "rule"}
@@ -91,7 +94,7 @@ def check_app(about: dict[str, Any], app: App, *needed: str) -> None:
 
 
 def config_of(about: dict[str, Any]) -> Config:
-    return Config.model_validate(about["settings"])
+    return with_earlier_range(Config.model_validate(about["settings"]), about["settings"])
 
 
 @dataclass(frozen=True)

@@ -46,6 +46,8 @@ def changed_buffers(
         before = as_tensor(received[name]).to(tensor.device)
         after = _checked(name, tensor, before)
         if not same(after, before):
+            if (before.isfinite() & after.isnan()).any():
+                raise TaskError(f"the buffer {name!r} has diverged; lower training.lr")
             changed.add(name)
         if name in changed or tensor is not marked or tensor._version != version:
             written[name] = after
@@ -66,10 +68,7 @@ def _checked(name: str, tensor: Tensor, before: Tensor) -> Tensor:
             f"training changes the shape of the buffer {name!r}; give it its full size at "
             "first, or register it with persistent=False if it is a cache"
         )
-    after = tensor.detach().to(before.dtype)
-    if after.isnan().any() and (before.isfinite() & after.isnan()).any():
-        raise TaskError(f"the buffer {name!r} has diverged; lower training.lr")
-    return after
+    return tensor.detach().to(before.dtype)
 
 
 def _layer_of(name: str) -> str:

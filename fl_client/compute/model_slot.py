@@ -57,7 +57,7 @@ class ModelSlot:
         # Much faster on a CPU, but an app's model may call view(), which that would break.
         own_code = app.model or app.data or app.collate or app.unpack or takes_whole_batches(app)
         # On MPS, batch norm's gradients are wrong in this layout before PyTorch 2.14.
-        self.channels_last = not (own_code or recipe.model.label or device.type == "mps")
+        self.channels_last = not (own_code or recipe.model.is_table or device.type == "mps")
         if device.type == "mps":
             self.model.to(memory_format=torch.contiguous_format)
         if device.type == "mps" or (device.type != "cpu" and recipe.round.deterministic):

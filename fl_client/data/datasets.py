@@ -21,6 +21,8 @@ from fedkeel.errors import TaskError, UserError
 from fedkeel.settings.model import Model
 from fedkeel.tensors.bundles import Array
 from fl_client import apps, watchdog
+from fl_client.app_state.generators import states_kept
+from fl_client.app_state.variables import Variables
 from fl_client.data import folders, image_folder, splits
 from fl_client.data.base import Data, Splits
 from fl_client.data.batches import Collated, collate_function, unpack
@@ -56,7 +58,7 @@ def _call(root: Path, model: Model, app: App) -> list[Any]:
     """Returns the app's training, validation and test Datasets. Each may be None."""
     assert app.data
     folders.check_exists(root)
-    with _seeded(root):
+    with _seeded(root), states_kept(Variables(app).generators):
         given: Any = app.data(root, model.setup())
     parts = list(given) if _is_several_datasets(given) else [given, None]
     if len(parts) not in (2, 3) or not all(p is None or _is_dataset(p) for p in parts):

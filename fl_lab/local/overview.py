@@ -2,18 +2,20 @@
 
 import textwrap
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from fedkeel.settings.model import Model
+from fl_client.interface.data import notes_beside_clients
 from fl_lab.local.plan import Plan
 from fl_lab.local.shares import Share
 
-_MOST_NAMES, _MOST_SITES = 100, 200
+_MOST_NAMES, _MOST_SITES, _MOST_NOTES = 100, 200, 30
 _WIDTH = 100
 
 
 def overview(plan: Plan) -> Iterator[str]:
-    """Yields the splits, the classes or the label, the features and each site's samples."""
-    for line in (_splits(plan), *_model(plan.config.model), _sites(plan.shares)):
+    """Yields the splits, the classes or the label, the features, the sites and what is unused."""
+    for line in (_splits(plan), *_model(plan.config.model), _sites(plan.shares), *_unused(plan)):
         # Spaces within an item are written as \0, so that lines break only between items.
         wrapped = textwrap.fill(line, _WIDTH, subsequent_indent="  ", break_on_hyphens=False)
         yield wrapped.replace("\0", " ")
@@ -42,7 +44,7 @@ def _model(model: Model) -> Iterator[str]:
             for name, categories in zip(features, model.categories_by_feature, strict=True)
         ]
         yield f"{len(features)} features: {_listed(described, _MOST_NAMES)}"
-    if model.pixel_range:
+    if isinstance(model.pixel_range, list):
         yield "Deep images run from {} to {}".format(*model.pixel_range)
 
 
@@ -53,6 +55,23 @@ def _sites(shares: Sequence[Share]) -> str:
         splits, shown = "training/test", (0, 2)
     each = [f"{s.name} {'/'.join(str(_counts(s)[at]) for at in shown)}" for s in shares]
     return f"Sites, with their {splits} samples: {_listed(each, _MOST_SITES)}"
+
+
+def _unused(plan: Plan) -> Iterator[str]:
+    """Yields what the readers passed over, such as files and columns."""
+    simulation = plan.config.simulation
+    by_folder = simulation.partition == "folders"
+    notes = [
+        f"{folder.name}: {note}" if by_folder else note
+        for folder, whole in plan.datasets.items()
+        for note in whole.notes
+    ]
+    if by_folder and simulation.data:
+        notes += notes_beside_clients(Path(simulation.data))
+    for note in notes[:_MOST_NOTES]:
+        yield f"note: {note if note.isprintable() else ascii(note)}"
+    if len(notes) > _MOST_NOTES:
+        yield f"note: and {len(notes) - _MOST_NOTES} more; `fedkeel check` gives those of a site"
 
 
 def _listed(items: Sequence[str], most: int) -> str:

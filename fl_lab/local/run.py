@@ -176,8 +176,6 @@ def _supervise(
     with ExitStack() as stack:
         label = plan.label or config.title
         bar = stack.enter_context(Bar(label))
-        for line in () if plan.label else overview(plan):
-            bar.say(line)
         display = RunProgress(bar, label, config.rounds, before.committed)
         logs = [out / _LOGS / f"clients-{index}.log" for index in range(len(groups))]
         hosts: list[Child | RayHost] = []
@@ -199,6 +197,8 @@ def _supervise(
             "threads": threads_each(config, resources.cpus, len(hosts)),
             "states": str(out / CLIENTS),
         }
+        for line in () if plan.label else overview(plan):
+            bar.say(line)
         for index, (host, shares) in enumerate(zip(hosts, groups, strict=True)):
             own: dict[str, object] = {"gpu_turn": resources.gpu_turn + index, "shares": shares}
             host.send(shared | own, plan.packed.pickled if plan.packed else b"")

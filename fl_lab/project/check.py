@@ -40,6 +40,7 @@ def check(config: Config, app: App, root: Path, device: str) -> Iterator[str]:
     yield f"data: {len(data.train)} training and {len(data.test)} test samples" + (
         f", and {len(data.validation)} for validation" if data.validation else ""
     )
+    yield from (f"note: {text}" for text in data.notes)
     for name, split in zip(("training", "test", "validation"), data, strict=True):
         yield from _read_through(name, split, config, app)
     found = config.model.model_dump(include=config.model.model_fields_set - given.model_fields_set)

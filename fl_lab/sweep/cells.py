@@ -93,9 +93,13 @@ def key_of(settings: dict[str, Any], data: str) -> str:
     """
     config = from_stored(settings, "a result")
     identity = config.model_dump(exclude={"simulation": {"processes"}})
-    # The first pattern that matches wins, so their order counts. Sorting keys would lose it.
     if (best := config.evaluation.best) and config.evaluation.direction == direction_of(best):
         identity["evaluation"]["direction"] = None
+    # The way that frozen tensors travel changes no result, and the data's digest has the splits.
+    if config.model.frozen == "auto":
+        identity["model"]["frozen"] = "sent"
+    identity["evaluation"]["validation"] = bool(config.evaluation.validation)
+    # The first pattern that matches wins, so their order counts. Sorting keys would lose it.
     identity["training"]["rates"] = [*config.training.rates.items()]
     for key, neutral in _ADDED_SETTINGS.items():
         *tables, leaf = key.split(".")

@@ -28,9 +28,9 @@ def check_model_is_described(config: Config) -> None:
     model = config.model
     if model.built_in and model.classes is None and not model.is_regression:
         raise UserError('the class list is missing; add classes = ["cat", "dog"] under [model]')
-    if model.label and model.features is None:
+    if model.is_table and model.features is None:
         raise UserError('the columns are not listed; add features = ["age", "dose"] under [model]')
-    if model.label and model.built_in and not (model.mean or model.std):
+    if model.is_table and not (model.mean and model.std):
         raise UserError(
             "the features have no scale; add the mean and std that `fedkeel check` gives"
         )

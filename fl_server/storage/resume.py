@@ -12,6 +12,7 @@ from fedkeel.methods.catalogue import KINDS
 from fedkeel.settings.config import Config
 from fedkeel.settings.config_file import from_stored
 from fedkeel.settings.earlier import earlier_values
+from fedkeel.settings.model import HIGH_BYTE
 from fl_server.storage.ledger import BLOBS, LEDGER, Ledger
 
 log = structlog.get_logger()
@@ -106,6 +107,11 @@ def with_stored_defaults(folder: Path, config: Config) -> Config:
     return config.with_values(kept)
 
 
+def _spells_out(key: str, value: Any) -> bool:
+    """Whether a value only states how a run without that key has been reading its data."""
+    return key == "model.classes" or (key, value) == ("model.pixel_range", HIGH_BYTE)
+
+
 def check_resume(folder: Path, config: Config) -> None:
     """Raises a UserError unless a run can start or resume in the folder. Nothing is written."""
     with Ledger.reading(folder) as ledger:
@@ -120,6 +126,7 @@ def check_resume(folder: Path, config: Config) -> None:
     for key, value in now:
         free = key.startswith(_FREE) and not key.startswith(fixed)
         free |= key == "model.weights" and run.version < 0
+        free |= before[key] is None and _spells_out(key, value)
         if value != before[key] and not free:
             afresh = (
                 "use a new folder" if joined else f"delete its {LEDGER}, since nobody has joined"

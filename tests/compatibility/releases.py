@@ -14,6 +14,7 @@ from pathlib import Path
 from tests.support import paths
 
 RELEASED = "f054259bbd4666eded56b6575b029486ff4cebe1"
+LAST_RELEASE = "a7dd9335f8bc79a47089a5d146d88ad9ae1549fd"
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 INPUTS, FIXTURES = HERE / "inputs", HERE / "fixtures"
@@ -66,16 +67,16 @@ def python_path(source):
     return paths.python_path(source, source / "common")
 
 
-def has_history():
-    command = ["git", "cat-file", "-e", f"{RELEASED}^{{commit}}"]
+def has_history(commit=RELEASED):
+    command = ["git", "cat-file", "-e", f"{commit}^{{commit}}"]
     return bool(shutil.which("git")) and not (
         subprocess.run(command, cwd=ROOT, capture_output=True).returncode
     )
 
 
-def unpack_released(folder):
+def unpack_released(folder, commit=RELEASED):
     """Write the released commit's files, and check that Python takes them before today's."""
-    archive = subprocess.check_output(["git", "archive", RELEASED], cwd=ROOT)
+    archive = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
     with tarfile.open(fileobj=io.BytesIO(archive)) as files:
         for member in files:
             if member.isfile():

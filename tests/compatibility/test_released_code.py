@@ -102,7 +102,7 @@ def test_a_deterministic_run_on_a_table_keeps_its_digests(folder, today, release
 def test_a_deterministic_run_on_images_keeps_its_digests(folder, today, released, images):
     data = f"simulation.data={images}"
     finish(
-        today.run("images.toml", "today", data),
+        today.run("images.toml", "today", data, "training.flip=true"),
         released.run("images.toml", "reference", data),
     )
     assert_same_rounds(folder / "today", folder / "reference", rounds=2)

@@ -51,7 +51,8 @@ def test_masked_scores_are_opened_without_a_member_that_has_become_unavailable()
 
 
 def test_a_run_ends_when_devices_have_spent_more_than_the_server_has_received(monkeypatch):
-    world, report = World(make_scenario(5519), 5519), Federation.report_spend
+    scenario = replace(make_scenario(5519), frozen=None)
+    world, report = World(scenario, 5519), Federation.report_spend
     # Their own counts reach the server only after the faults have used up their budgets.
     monkeypatch.setattr(
         Federation, "report_spend", lambda *args: world.calm_for > 200 and report(*args)

@@ -13,7 +13,7 @@ from pydantic_core import ErrorDetails
 
 from fedkeel.errors import UserError, nearest
 from fedkeel.settings.config import Config
-from fedkeel.settings.earlier import with_earlier_direction
+from fedkeel.settings.earlier import with_earlier_keys
 
 MAX_FILE_BYTES = 1 << 20
 _PATHS = ("model.weights", "simulation.data", "simulation.app")
@@ -48,8 +48,8 @@ def validate(tree: dict[str, Any], source: str) -> Config:
 
 
 def from_stored(settings: dict[str, Any], source: str) -> Config:
-    """Returns the settings of a stored run or result. Fedkeel 0.1 stored no `defaults`."""
-    return validate({"defaults": 1} | with_earlier_direction(settings), source)
+    """Returns the settings of a stored run or result."""
+    return validate(with_earlier_keys(settings), source)
 
 
 def validate_as(kind: type[Table], tree: dict[str, Any], source: str) -> Table:

@@ -7,6 +7,7 @@ A queued run and a sweep of format 1 stored only the keys that were set, and are
 from typing import Any
 
 from fedkeel.settings.config import Config
+from fedkeel.settings.model import HIGH_BYTE
 
 _WORDS_OF_ERRORS = {
     *("loss", "error", "err", "nll", "perplexity", "ppl", "brier", "ece", "distance"),
@@ -25,6 +26,23 @@ def earlier_values(config: Config) -> dict[str, Any]:
     if config.lr_follows_model or (config.model.weights and not was_lowered):
         values["training.lr"] = config.usual_lr
     return {key: value for key, value in values.items() if not config.sets(key)}
+
+
+def with_earlier_keys(settings: dict[str, Any]) -> dict[str, Any]:
+    """Returns a ledger's or a result's settings, with the keys that Fedkeel 0.1 lacked."""
+    settings = with_earlier_direction(settings)
+    return settings | {
+        "defaults": settings.get("defaults", 1),
+        "model": {"frozen": "sent"} | settings["model"],
+        "evaluation": {"validation": False} | settings.get("evaluation", {}),
+    }
+
+
+def with_earlier_range(config: Config, exported: dict[str, Any]) -> Config:
+    """Returns an export's settings. One that says nothing of a range read only the high byte."""
+    if config.model.is_table or "pixel_range" in exported["model"]:
+        return config
+    return config.with_values({"model.pixel_range": HIGH_BYTE})
 
 
 def with_earlier_direction(settings: dict[str, Any]) -> dict[str, Any]:

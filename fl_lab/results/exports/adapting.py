@@ -17,7 +17,7 @@ from fedkeel.protocol.tasks import ACCURACY
 from fedkeel.settings.config import Config
 from fedkeel.tensors.bundles import Array
 from fl_client.interface import models, running
-from fl_client.interface.data import Data, read_labelled
+from fl_client.interface.data import Data, read_labelled, read_unlabelled
 from fl_lab.results.exports import forms, inputs
 
 _MOST_JUDGED = 2048  # Samples.
@@ -32,7 +32,7 @@ def adapt(path: Path, root: Path, out: Path, app: App, force: bool = False) -> s
     export = Export.read(path)
     config, model = config_of(export.about), forms.module_of(export, app)
     check_app(export.about, app, *forms.INPUT_PARTS)
-    samples = inputs.unlabelled(root, config, app).data
+    samples = read_unlabelled(root, config, app).data
     adapted = _adapted(export, app, samples, root)
     examples = inputs.examples(root, config, app) if app.data else ()
     if not force and (harm := _harm(model, adapted, config, app, samples, root)):

@@ -132,13 +132,13 @@ def _made_up(export: Export, app: App) -> list[Batch]:
         raise UserError("tracing this model needs a sample of its inputs; give --data PATH")
     settings = config_of(export.about).model
     side = settings.image_size
-    shape = (len(settings.inputs),) if settings.label else (3, side, side)
+    shape = (len(settings.inputs),) if settings.is_table else (3, side, side)
     random = torch.Generator().manual_seed(0)
     kind = torch.float32 if settings.is_regression else torch.int64
     batches = [
         Batch(torch.rand(n, *shape, generator=random), torch.zeros(n, dtype=kind)) for n in (2, 3)
     ]
-    if app.transform and not settings.label:  # It may change the images' size.
+    if app.transform and not settings.is_table:  # It may change the images' size.
         batches = [Batch(app.transform(images, False), labels) for images, labels in batches]
     return batches
 

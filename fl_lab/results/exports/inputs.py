@@ -8,7 +8,7 @@ import numpy as np
 from fedkeel.app import App
 from fedkeel.batch import Batch
 from fedkeel.settings.config import Config
-from fl_client.interface.data import Data, Unlabelled, read_labelled, read_unlabelled
+from fl_client.interface.data import Data, read_labelled, read_unlabelled
 
 _EXAMPLE_SAMPLES = 24
 
@@ -17,14 +17,6 @@ def labelled(root: Path, config: Config, app: App) -> Data:
     """Returns the test split or, if there is none, all the samples."""
     train, test, validation = read_labelled(root, config, app)
     return (test or validation or train).checked()
-
-
-def unlabelled(root: Path, config: Config, app: App) -> Unlabelled:
-    """Returns every image at any depth, every row, or the samples that the app reads."""
-    if app.data:
-        own = labelled(root, config, app)
-        return Unlabelled(own, [str(index) for index in range(len(own))])
-    return read_unlabelled(root, config, app)
 
 
 def in_order(samples: Data, config: Config) -> Iterator[Batch]:
@@ -36,6 +28,6 @@ def examples(root: Path, config: Config, app: App) -> list[Batch]:
 
     None holds one sample alone, which would fix the batch size.
     """
-    data = unlabelled(root, config, app).data
+    data = read_unlabelled(root, config, app).data
     spread = np.linspace(0, len(data) - 1, _EXAMPLE_SAMPLES).astype(np.int64)
     return [*data.batches(spread, 2, None), *data.batches(spread[::5], _EXAMPLE_SAMPLES, None)]

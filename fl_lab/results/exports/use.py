@@ -16,6 +16,7 @@ from fedkeel.protocol.tasks import TEST
 from fedkeel.tensors.bundles import Array
 from fedkeel.tensors.class_counts import ClassCounts
 from fl_client.interface import models, running
+from fl_client.interface.data import read_unlabelled
 from fl_lab.results import tables
 from fl_lab.results.exports import forms, inputs
 from fl_server.interface.stored import Scores
@@ -63,7 +64,7 @@ def predict(path: Path, root: Path, app: App) -> Predictions:
     if {"train", "evaluate"} <= parts and parts.isdisjoint({"step", "unpack"}):
         check_app(about, app, "train", "evaluate")  # They may prepare the inputs.
         _check_is_module(path)
-    samples, names = inputs.unlabelled(root, config, app)
+    samples, names = read_unlabelled(root, config, app)
     outputs = models.outputs(model, app, inputs.in_order(samples, config))
     if outputs.dtype in (torch.float16, torch.bfloat16):
         outputs = outputs.float()

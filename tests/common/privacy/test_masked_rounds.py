@@ -37,9 +37,8 @@ def test_every_method_that_adds_up(method):
     for name, array in clear.model.items():
         np.testing.assert_allclose(masked.model[name], array, 1e-3, 3e-5, err_msg=name)
     for figure in ("loss", "test_loss", "accuracy", "test_samples", "test_held"):
-        assert getattr(masked.version, figure) == pytest.approx(
-            getattr(clear.version, figure), 1e-3
-        )
+        wanted = getattr(clear.version, figure)
+        assert getattr(masked.version, figure) == (wanted and pytest.approx(wanted, 1e-3))
     assert masked.version.test.clients == [*masked.version.layers] == []
 
 

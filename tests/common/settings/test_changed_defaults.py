@@ -12,7 +12,8 @@ from fl_server.fleet.runs import RECORD, RunRecord, read_record, write_record
 from fl_server.storage.ledger import Ledger
 from fl_server.storage.resume import check_resume, stored_settings, with_stored_defaults
 
-CIFAR_10 = ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]
+CIFAR_10 = ["airplane", "automobile", "bird", "cat", "deer"]
+CIFAR_10 += ["dog", "frog", "horse", "ship", "truck"]
 APP = {"model": {"name": "app"}}
 # What an app's run had for each key that it left out: flip, validation, frozen and the rate.
 EARLIER = True, False, "sent", 0.01

@@ -61,6 +61,7 @@ def test_a_preset_stands_for_its_settings_and_gives_way_to_the_files(read):
         "method.norm=fedwon-hbn",
         "method.objective=fedacg",
         "training.lr=0.003",
+        "training.flip=true",
         "evaluation.average=0.9",
     )
     for config in read('preset = "Accurate"\n' + MODEL), read(MODEL, "preset=accurate"):
@@ -102,7 +103,7 @@ def test_paths_start_from_where_they_were_written(read, tmp_path):
         ("training = 3\n" + MODEL, ["preset=accurate"], "training must be a table"),
         (MODEL + 'preset = "accurate"', [], "did you mean 'preset'?"),
         (MODEL, ["method.norm=hbm"], "did you mean 'hbn'?"),
-        (MODEL, ["model.classes=Cat,cat"], "'Cat' and 'cat' are the same class"),
+        (MODEL, ["model.classes=cat,cat"], "'cat' and 'cat' are the same class"),
         (MODEL, ["model.image_size=64"], "takes only image_size = 32"),
         (MODEL, ["method.hbn.share=most"], "it should be 'learnable', 'fixed'"),
         (MODEL, ["method.norm=fedtan", "round.in_flight=5"], "fedtan needs a cohort that starts"),

@@ -41,7 +41,11 @@ def test_clients_work_out_the_servers_rate_from_what_they_are_sent(settings, rat
 
 def test_clients_are_sent_no_key_that_only_the_server_uses():
     settings = config(defaults=2, round={"weighting": "uniform"}, serving={"personal": False})
-    assert json.loads(settings.recipe_json()) == {"model": {"name": "simple-cnn"}, "round": {}}
+    assert json.loads(settings.recipe_json()) == {
+        "model": {"name": "simple-cnn"},
+        "round": {},
+        "training": {"flip": False, "lr": 0.01},
+    }
 
 
 def test_only_asynchronous_training_serves_averaged_weights_by_default():

@@ -1,6 +1,7 @@
 """Each [training] setting trains as the same in plain PyTorch does."""
 
 import math
+import statistics
 import threading
 
 import numpy as np
@@ -77,7 +78,14 @@ def test_optimisers_and_rates(training, optimiser):
 def test_smoothing_and_class_weights_change_training_and_not_the_test_loss():
     training = {"label_smoothing": 0.2, "class_weights": [1, 5, 0.5]}
     first, found = trained(config(**training))
-    loss = nn.CrossEntropyLoss(torch.tensor([1, 5, 0.5]), label_smoothing=0.2)
+    weights = torch.tensor([1, 5, 0.5]) / statistics.harmonic_mean([1, 5, 0.5])
+
+    def loss(logits, target):
+        each = functional.cross_entropy(
+            logits, target, weights, reduction="none", label_smoothing=0.2
+        )
+        return each.mean()
+
     same(found, by_hand(first, lambda m: torch.optim.SGD(m.parameters(), 0.05, 0.9), loss))
     run = InProcessRun(datasets=[DATA], training=training).run()
     plain = functional.cross_entropy(run.stock()(DATA.tensors[0]), DATA.tensors[1])

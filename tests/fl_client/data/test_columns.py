@@ -7,7 +7,7 @@ import torch
 
 from fedkeel import App, UserError
 from fedkeel.settings.config import Config
-from fl_lab.results.exports import inputs
+from fl_client.interface.data import read_unlabelled
 from tests.support.data_folders import IMAGES, TABLE, surveyed, tensors, write
 
 RANDOM = np.random.default_rng(0)
@@ -120,7 +120,7 @@ def test_codes_that_differ_by_case_stay_apart_everywhere(tmp_path):
     model, (_, south) = surveyed([tmp_path / "n", tmp_path / "s"], TABLE)
     assert (model.classes, model.categories) == (["A", "a"], {"genes": ["AA", "Aa", "aa"]})
     assert [part.tolist() for part in tensors(south.train)] == [[[0, 0, 1]], [1]]
-    found = inputs.unlabelled(tmp_path / "new.csv", Config(model=model), App()).data
+    found = read_unlabelled(tmp_path / "new.csv", Config(model=model), App()).data
     assert tensors(found)[0].tolist() == [[0, 0, 1], [0, 1, 0]]
     for listed, message in ((["AA"], "'Aa', which stands beside 'AA'"), (["AA", "aa"], "by case")):
         with pytest.raises(UserError, match=message):

@@ -233,7 +233,7 @@ def test_an_epoch_is_shuffled_and_drops_its_remainder():
 
 
 def test_each_image_is_a_padded_crop_and_half_are_flipped():
-    pixels, found = batches(300)
+    pixels, found = batches(300, flip=True)
     seen = []
     for inputs, labels in found:
         for image, label in zip(inputs.permute(0, 2, 3, 1).numpy(), labels, strict=True):

@@ -17,6 +17,7 @@ from fedkeel.settings.config_file import load
 from fl_client import data
 from fl_client.data.decoding import ImageCache, decode
 from fl_client.data.deep import covering
+from fl_client.interface.data import read_unlabelled
 from fl_client.interface.survey import survey
 from fl_lab.local.plan import make_plan
 from fl_lab.local.stored_plan import plan_for
@@ -147,7 +148,7 @@ def test_one_scale_reaches_sites_devices_exports_and_partitions(tmp_path):
             sites[place].train,
             data.read(tmp_path / "out" / place.name, written, App(), ImageCache(8)).train,
             inputs.labelled(place, exported, App()),
-            inputs.unlabelled(place, exported, App()).data,
+            read_unlabelled(place, exported, App()).data,
         ):
             np.testing.assert_allclose(batch(images), pixels, atol=1e-6)
 
@@ -170,9 +171,12 @@ def test_deep_images_with_no_range_are_refused_on_a_device_and_by_an_export(tmp_
     with pytest.raises(UserError, match=r"z\.png has more .* pixel_range = \[0, 4095\]"):
         on_device(tmp_path).checked()
     with pytest.raises(UserError, match=r"pixel_range = \[0, 4095\]"):
-        inputs.unlabelled(tmp_path, Config(model=MODEL), App())
-    stored = config_of(describe(Config(model=MODEL | {"pixel_range": "high-byte"})))
-    found = batch(inputs.unlabelled(tmp_path / "train/0/z.png", stored, App()).data)
+        read_unlabelled(tmp_path, Config(model=MODEL), App())
+    about = describe(Config(model=MODEL))
+    assert config_of(about).model.pixel_range is None
+    del about["settings"]["model"]["pixel_range"]  # As an earlier release wrote it.
+    stored = config_of(about)
+    found = batch(read_unlabelled(tmp_path / "train/0/z.png", stored, App()).data)
     np.testing.assert_allclose(found[0] * 255, rgb(GREY >> 8), atol=1e-4)
 
 
@@ -191,7 +195,7 @@ def test_a_stored_run_keeps_its_classes_and_its_lack_of_a_range(tmp_path, monkey
         make_plan(load(path))
     resumed = plan_for(load(path), out).config
     check_resume(out / "server", resumed)
-    assert "pixel_range" not in resumed.recipe_json()
+    assert (resumed.model.pixel_range, resumed.model.classes) == ("high-byte", ["0", "0_"])
     with pytest.raises(UserError, match=r"its model\.pixel_range is None"):
         check_resume(out / "server", plan_for(load(path, ["model.pixel_range=0,4095"]), out).config)
 
@@ -222,7 +226,7 @@ def test_class_numbers_stand_for_listed_names_and_every_array_is_predicted(tmp_p
     np.savez(path, val_images=grey, val_labels=[1] * 3, test_images=grey[:1], test_labels=[[1]])
     assert on_device(path, classes=["ill", "healthy"]).test.labels().tolist() == [1]
     assert on_device(path, classes=["1", "2"]).test.labels().tolist() == [0]
-    names = inputs.unlabelled(path, Config(model=MODEL), App()).names
+    names = read_unlabelled(path, Config(model=MODEL), App()).names
     assert names[2:] == [f"{path}:val_images[2]", f"{path}:test_images[0]"]
 
 

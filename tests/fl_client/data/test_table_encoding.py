@@ -15,9 +15,9 @@ from fedkeel.settings.config import Config, Recipe
 from fedkeel.settings.config_file import load, validate
 from fl_client import data
 from fl_client.data.decoding import ImageCache
+from fl_client.interface.data import read_unlabelled
 from fl_client.interface.survey import survey
 from fl_lab.project.datasets import write_partition
-from fl_lab.results.exports import inputs
 
 NORTH = "age,pain,y\n30,none,a\n?,Sharp,a\n50,,b\n"
 SOUTH = "y;Pain;age\nb;dull;30,0\nb;sharp;50\nb;NA;-\n"
@@ -51,7 +51,7 @@ def test_every_site_a_device_and_an_export_encode_alike(tmp_path):
     for (place, splits), expected in zip(sites.items(), ENCODED, strict=True):
         assert encoded(splits.train) == expected
         assert encoded(data.read(place, sent, App(), ImageCache(32)).train) == expected
-        assert encoded(inputs.unlabelled(place, config_of(about), App()).data) == expected
+        assert encoded(read_unlabelled(place, config_of(about), App()).data) == expected
 
 
 def test_a_partition_keeps_gaps_and_categories(tmp_path):
@@ -84,7 +84,7 @@ def test_what_the_federation_has_not_seen_is_named(tmp_path, row, message):
     config, _ = surveyed(tmp_path, "x,c,y\n1,red,a\n2,blue,b\n")
     (tmp_path / "new.csv").write_text(f"x,c\n{row}\n")
     with pytest.raises(UserError, match=message):
-        inputs.unlabelled(tmp_path / "new.csv", config, App())
+        read_unlabelled(tmp_path / "new.csv", config, App())
 
 
 def test_what_only_test_rows_hold_is_warned_of(tmp_path):

@@ -114,7 +114,7 @@ def test_a_model_is_refused_once_its_function_would_build_another(run):
 
 
 def test_a_metric_that_is_missing_ends_the_run_and_a_corrected_one_ranks_it(tmp_path):
-    app, long = make_app(), with_evaluation(best="acuracy") | {"rounds": 10_000}
+    app, long = make_app(), with_evaluation(best="acuracy", direction="max") | {"rounds": 10_000}
     with pytest.raises(fedkeel.UserError, match=r"round 1 cannot be ranked.*'acuracy'"):
         fl_lab.simulate(long, tmp_path, app)
     rounds = {"rounds": len(history(tmp_path)) + 2}

@@ -113,7 +113,7 @@ def test_given_weights_are_scored_as_round_0_and_history_keeps_its_rows(studied,
     given = export(run / "baselines" / "alone" / "large")
     expected = np.mean([accuracy(given, site) for site in SIZES])
     printed = succeeds("run", file, "--out", tmp_path / "run", f"--set=model.weights={given}")
-    assert f"Round 0, the given weights: accuracy {expected:.2%} on 100 test" in printed
+    assert f"Round 0, the starting model: accuracy {expected:.2%} on 100 test" in printed
     assert f"Round 0: accuracy {expected:.2%}" in answer("history", tmp_path / "run")
     rows = map(json.loads, answer("history", tmp_path / "run", "--json").splitlines())
     assert [row["round"] for row in rows] == [1, 2, 3, 4]

@@ -216,7 +216,7 @@ def test_the_fine_tuning_example_sends_only_what_it_trains(images):
         versions = ledger.versions(0)
     (constants,) = {version.constants for version in versions}
     sizes = [Path("run/server/blobs", d).stat().st_size for d in (constants, versions[-1].weights)]
-    assert [round(size / 1e6) for size in sizes] == [11, 34]
+    assert [round(size / 1e6) for size in sizes] == [0, 34], "every client builds the frozen 11 MB"
 
 
 def test_the_signal_example():

@@ -282,7 +282,7 @@ def test_format_1_is_read_unchanged_and_migrated_by_a_writer(daemons, state, tmp
     assert history(tmp_path / "restored") == rows
 
     open_as_a_server_does(state)
-    assert (sql(state, "PRAGMA user_version"), everything(state)) == ([(2,)], records)
+    assert (sql(state, "PRAGMA user_version"), everything(state)) == ([(3,)], records)
     assert weights_served(daemons)[1] == ROUNDS
 
 

@@ -40,7 +40,7 @@ def start(path, build=tied):
     config = validate(tree, "the test")
     slot = ModelSlot(config, App(model=build), torch.device("cpu"))
     first = slot.first_weights(read_first_weights(config))
-    return {name: as_tensor(array) for name, array in first.items()}, slot.note
+    return {name: as_tensor(array) for name, array in first.tensors.items()}, first.note
 
 
 def copies(model, prefix="", dtype=torch.float32):

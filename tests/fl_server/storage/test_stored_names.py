@@ -10,8 +10,8 @@ from fl_server.core.records import Client, Lane, Status, Task
 from fl_server.storage.ledger import LEDGER, Ledger
 
 
-def test_lanes_and_statuses_have_the_values_of_format_1():
-    assert {*Lane} == {"round", "review"}
+def test_lanes_and_statuses_keep_their_stored_values():
+    assert {*Lane} == {"round", "review", "supply"}
     assert {*Status} == {
         *("held", "open", "late", "received", "applied"),
         *("discarded", "failed", "refused", "stale", "cancelled"),
