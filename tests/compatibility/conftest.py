@@ -6,6 +6,7 @@ import pytest
 from tests.compatibility.releases import (
     FIXTURES,
     INPUTS,
+    LAST_RELEASE,
     RELEASED,
     Commands,
     has_history,
@@ -42,3 +43,15 @@ def released_source(tmp_path_factory):
 @pytest.fixture
 def released(daemons, released_source):
     return Commands(daemons, released_source)
+
+
+@pytest.fixture(scope="session")
+def last_source(tmp_path_factory):
+    if not has_history(LAST_RELEASE):
+        pytest.skip(f"the last release is not here; this needs a git clone that has {LAST_RELEASE}")
+    return unpack_released(tmp_path_factory.mktemp("last"), LAST_RELEASE)
+
+
+@pytest.fixture
+def last(daemons, last_source):
+    return Commands(daemons, last_source)
