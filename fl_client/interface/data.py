@@ -16,7 +16,6 @@ from fl_client.data.base import Data as Data
 from fl_client.data.base import Splits as Splits
 from fl_client.data.decoding import ImageCache
 from fl_client.data.images import Images
-from fl_client.interface import label_survey
 
 log = structlog.get_logger()
 
@@ -28,14 +27,7 @@ class Unlabelled(NamedTuple):
 
 def read_labelled(root: Path, config: Config, app: App) -> Splits:
     """Returns the samples at `root`, to be scored."""
-    from fl_client.data.image_folder import NoClassList  # Imported late, because it loads torch.
-
-    try:
-        found = data.read_to_score(root, config, app, ImageCache.for_model(config.model))
-    except NoClassList as unlisted:
-        classes = label_survey.image_folder_classes(unlisted.groups, root)
-        log.warning("the model lists no classes, so they are taken to be these", classes=classes)
-        return read_labelled(root, config.with_values({"model.classes": classes}), app)
+    found = data.read_to_score(root, config, app, ImageCache.for_model(config.model))
     _log_unused(found.notes)
     return found
 

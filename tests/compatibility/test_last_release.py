@@ -43,6 +43,7 @@ def test_a_run_keeps_an_identifier_and_its_frozen_tensors_and_a_sweep_its_cells(
     app = f"{stored / 'frozen_app.py'}:app"
     own = "model.name=app", f"simulation.app={app}"
     sweep = "sweep", stored / "sweep.toml", "--out", stored / "new-sweep"
+    sweep += (f"--set=simulation.data={stored / 'sites/south'}",)
     finish(last.run("table.toml", "run", *own, "rounds=1"), last.fedkeel(*sweep))
     shutil.copytree(stored / "run", stored / "reference")
     finish(today.run("table.toml", "run", *own), last.run("table.toml", "reference", *own))

@@ -117,7 +117,7 @@ def test_given_weights_are_scored_as_round_0_and_history_keeps_its_rows(studied,
     assert f"Round 0: accuracy {expected:.2%}" in answer("history", tmp_path / "run")
     rows = map(json.loads, answer("history", tmp_path / "run", "--json").splitlines())
     assert [row["round"] for row in rows] == [1, 2, 3, 4]
-    assert f"{expected:.2%}" in report(tmp_path / "run").table(0)[0]["Given weights"]
+    assert f"{expected:.2%}" in report(tmp_path / "run").table(0)[0]["Starting model"]
 
 
 def test_baselines_of_a_partition_get_the_budget_of_the_sites_that_were_drawn(tmp_path):

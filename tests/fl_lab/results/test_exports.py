@@ -6,6 +6,7 @@ import json
 import shutil
 import subprocess
 import sys
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -146,8 +147,11 @@ def test_adapting_never_harms_a_site_with_few_classes(run, images, tmp_path):
     model, adapted = tmp_path / "model.safetensors", tmp_path / "adapted.safetensors"
     answer("export", run, "--out", model)
     site, unlabelled = tmp_path / "site", tmp_path / "unlabelled"
-    shutil.copytree(images / "test" / "trouser", site / "trouser")
-    shutil.copytree(images / "test" / "trouser", unlabelled)
+    answer("predict", model, images / "test", "--out", guesses := tmp_path / "guesses.csv")
+    rows = [row for row in csv.reader(guesses.open(encoding="utf-8-sig")) if row[1] in row[0]]
+    ((easiest, _),) = Counter(row[1] for row in rows).most_common(1)
+    shutil.copytree(images / "test" / easiest, site / easiest)
+    shutil.copytree(images / "test" / easiest, unlabelled)
     answer("adapt", model, unlabelled, "--out", adapted, "--force")
     assert scored(adapted, site) < scored(model, site) - 0.1
     assert "of its 10 classes" in complaint("adapt", model, unlabelled, "--out", adapted)
