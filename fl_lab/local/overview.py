@@ -50,9 +50,9 @@ def _model(model: Model) -> Iterator[str]:
 
 def _sites(shares: Sequence[Share]) -> str:
     if any(share.validation for share in shares):
-        splits, shown = "training/validation/test", (0, 1, 2)
+        splits, shown = "training/validation/test", [0, 1, 2]
     else:
-        splits, shown = "training/test", (0, 2)
+        splits, shown = "training/test", [0, 2]
     each = [f"{s.name} {'/'.join(str(_counts(s)[at]) for at in shown)}" for s in shares]
     return f"Sites, with their {splits} samples: {_listed(each, _MOST_SITES)}"
 

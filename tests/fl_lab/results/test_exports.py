@@ -143,7 +143,8 @@ def test_a_personal_model_exports_and_adapts_to_a_darker_site(images, tmp_path):
     same(load_file(adapted), load_file(model), exactly=True, but=("_mean", "_var"))
 
 
-def test_adapting_never_harms_a_site_with_few_classes(run, images, tmp_path):
+def test_adapting_never_harms_a_site_with_few_classes(images, tmp_path):
+    run = trained(tmp_path, images, norm="bn")
     model, adapted = tmp_path / "model.safetensors", tmp_path / "adapted.safetensors"
     answer("export", run, "--out", model)
     site, unlabelled = tmp_path / "site", tmp_path / "unlabelled"
