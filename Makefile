@@ -50,6 +50,7 @@ bench: .venv/developing .venv/flower/installed ## Run the benchmarks; CIFAR10=FO
 	$(BIN)/python -m benchmarks.layer
 	$(BIN)/python -m benchmarks.start
 	$(BIN)/python -m benchmarks.tables
+	$(BIN)/python -m benchmarks.regression
 	$(BIN)/python -m benchmarks.rounds $(FLOWER)
 	$(BIN)/python -m benchmarks.rounds
 	$(BIN)/python -m benchmarks.fleet

@@ -24,7 +24,7 @@ from fedkeel.privacy import accounting, shares
 from fedkeel.privacy.settings import Privacy
 from fedkeel.settings.choices import choose, one_of
 from fedkeel.settings.evaluation import Evaluation
-from fedkeel.settings.model import APP, Model
+from fedkeel.settings.model import TASKS, APP, Model
 from fedkeel.settings.presets import PRESETS, is_cifar
 from fedkeel.settings.privacy_checks import why_not_private
 from fedkeel.settings.training import ADAMW_LR, Count, Training
@@ -37,6 +37,7 @@ from fedkeel.tensors.packing import BLOCK, Packing
 MAX_CLIENTS = 10_000
 NEWEST_DEFAULTS = 2  # docs/configuration.md lists what each generation of defaults changes.
 FINE_TUNING_LR_SCALE = 0.1
+_REGRESSION_SHARE, _REGRESSION_LR_SCALE = 0.01, 0.3  # Measured in docs/results.md.
 _ASYNCHRONOUS_AVERAGE = 0.7
 PARTITIONS = ("iid", "dirichlet", "shards", "folders")
 
@@ -323,6 +324,22 @@ class Recipe(Settings):
                 return tree | {"method": _with_defaults(method, {norm: {"share": "global"}})}
         return tree
 
+    @model_validator(mode="before")
+    @classmethod
+    def _default_share_for_regression(cls, tree: Any) -> Any:
+        """Starts HBN with a small batch share, if the built-in model of tables is a regression.
+
+        Taking a tiny batch's mean off its rows hides how large their values are.
+        """
+        with suppress(LookupError, TypeError, ValueError, AttributeError):  # Reported later.
+            model, method = tree["model"], tree.get("method", {})
+            is_regression = choose(TASKS, model["task"]) == "regression"
+            is_hbn = choose(KINDS["norm"], method.get("norm", "hbn")) == "hbn"
+            if is_regression and is_hbn and MODELS[choose(MODELS, model["name"])].tabular:
+                small = {"hbn": {"first_share": _REGRESSION_SHARE}}
+                return tree | {"method": _with_defaults(method, small)}
+        return tree
+
     @model_validator(mode="after")
     def _check_methods_combine(self) -> Self:
         with method_errors.calling():
@@ -460,10 +477,13 @@ class Config(Recipe):
             return self.usual_lr
         if self.model.weights:
             return self.fine_tuning_lr
-        if self.model.built_in and self.title == "hbn" and self.training.optimiser == "sgd":
-            scale = min(max(math.sqrt(self.training.batch_size / 4), 1), 2)
-            return float(f"{self.usual_lr * scale:.2g}")
-        return self.usual_lr
+        built_in = self.model.built_in
+        if not (built_in and self.method.norm == "hbn" and self.training.optimiser == "sgd"):
+            return self.usual_lr
+        scale = _REGRESSION_LR_SCALE if built_in.tabular and self.model.is_regression else 1
+        if self.title == "hbn":
+            scale *= min(max(math.sqrt(self.training.batch_size / 4), 1), 2)
+        return self.usual_lr if scale == 1 else float(f"{self.usual_lr * scale:.2g}")
 
     @property
     def lr_follows_model(self) -> bool:

@@ -13,6 +13,7 @@ from fedkeel.settings.choices import one_of
 from fedkeel.settings_base import Settings
 
 APP = "app"  # The name of a model that each device's app builds.
+TASKS = ("classification", "regression")
 MAX_CLASSES = 30_000
 # The keys that say how 16-bit images, categories, gaps and separators become numbers.
 ENCODING_KEYS = ("pixel_range", "categories", "missing", "decimal")
@@ -52,7 +53,7 @@ class Model(Settings):
     """The settings under [model]."""
 
     name: Annotated[str, one_of([*MODELS, APP])]
-    task: Annotated[str, one_of(("classification", "regression"))] | None = None
+    task: Annotated[str, one_of(TASKS)] | None = None
     classes: list[str] | None = Field(default=None, min_length=2, max_length=MAX_CLASSES)
     image_size: int = Field(default=32, ge=8, le=1024)
     pixel_range: list[Level] | str | None = None

@@ -95,3 +95,16 @@ def test_a_sweep_of_format_1_goes_on_with_the_earlier_defaults(tmp_path):
     assert (
         as_clients_see_it(cells.kept_defaults(tmp_path).config_of({"model.name": "app"})) == EARLIER
     )
+
+
+def test_a_regression_on_a_table_starts_with_a_small_share_and_rate():
+    def share_and_rate(task, **tables):
+        model = {"name": "mlp", "label": "y", "task": task}
+        recipe = Recipe.model_validate_json(config(model=model, **tables).recipe_json())
+        return recipe.norm.first_share, recipe.lr
+
+    assert share_and_rate("regression") == (0.01, 0.003)
+    assert share_and_rate("regression", method={"hbn": {"momentum": 0.1}}) == (0.01, 0.003)
+    assert share_and_rate("classification") == (0.5, 0.01)
+    own = {"method": {"hbn": {"first_share": 0.2}}, "training": {"lr": 0.1}}
+    assert share_and_rate("regression", **own) == (0.2, 0.1)
