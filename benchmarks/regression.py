@@ -1,4 +1,4 @@
-"""The error of a regression on tables, with no setting, beside scikit-learn's on the pooled rows."""
+"""The error of a regression on tables, beside that of scikit-learn on the pooled rows."""
 
 import tempfile
 from pathlib import Path

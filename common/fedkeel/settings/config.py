@@ -24,7 +24,7 @@ from fedkeel.privacy import accounting, shares
 from fedkeel.privacy.settings import Privacy
 from fedkeel.settings.choices import choose, one_of
 from fedkeel.settings.evaluation import Evaluation
-from fedkeel.settings.model import TASKS, APP, Model
+from fedkeel.settings.model import APP, TASKS, Model
 from fedkeel.settings.presets import PRESETS, is_cifar
 from fedkeel.settings.privacy_checks import why_not_private
 from fedkeel.settings.training import ADAMW_LR, Count, Training
