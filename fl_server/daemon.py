@@ -49,13 +49,13 @@ from fl_server.running.presence import Presence
 from fl_server.running.scheduler import Scheduler
 from fl_server.running.slot import Slot
 from fl_server.storage.first_weights import read_first_weights
-from fl_server.storage.ledger import LEDGER
 from fl_server.storage.resume import (
     check_resume,
     check_unused,
     stored_settings,
     with_stored_defaults,
 )
+from fl_server.store import store_of
 
 log = structlog.get_logger()
 
@@ -86,7 +86,7 @@ async def serve(config: Config | None, options: Options) -> None:
     Without one it stands, and runs what is submitted. Nothing is written until all is checked.
     """
     state = options.state
-    if config and not (state / LEDGER).exists():  # A stored run is checked against its ledger.
+    if config and not store_of(state).exists():  # A stored run is checked against its ledger.
         check_model_is_described(config)
         read_first_weights(config)  # Only to refuse a bad file now. It is read again later.
     authority = None if options.credentials else Authority.open(state)
@@ -103,7 +103,7 @@ async def serve(config: Config | None, options: Options) -> None:
             Runs(state).hand_back()
             config = with_stored_defaults(state, config)
             check_resume(state, config)
-        elif not (state / LEDGER).exists() and not (state / RECORD).exists():
+        elif not store_of(state).exists() and not (state / RECORD).exists():
             check_unused(state)
         certifies_names = bool(credentials) and not options.trusts_names
         limits = connection_limits(certifies_names)

@@ -25,7 +25,7 @@ from fl_lab.local.progress import Bar, RunProgress
 from fl_lab.local.stored_plan import plan_for
 from fl_lab.results.history import CLIENTS, SERVER, SETTINGS
 from fl_server.interface import local as server_side
-from fl_server.interface.stored import Version, read_config
+from fl_server.interface.stored import Version, is_state_folder, read_config
 from fl_server.interface.tracking import Trackers
 
 FORMAT = 1
@@ -108,7 +108,9 @@ def _starts_afresh(out: Path, plan: Plan, digests: dict[str, str]) -> bool:
     Raises a UserError if the folder holds anything else.
     """
     if not (out / _RUN_FILE).exists():
-        for name in (*_RUN_ENTRIES, server_side.STATE_FILE):
+        if is_state_folder(out):
+            raise UserError(f"{out} holds a server's state; choose another --out folder")
+        for name in _RUN_ENTRIES:
             if (out / name).exists():
                 raise UserError(
                     f"{out} holds {name} from something else; choose another --out folder"

@@ -5,8 +5,9 @@ from collections.abc import Callable, Hashable
 from typing import Any, TypeVar, cast
 
 from fedkeel.protocol import wire
-from fedkeel.tensors.blobs import Blob, Blobs
+from fedkeel.tensors.blobs import Blob
 from fedkeel.v1 import federation_pb2 as pb
+from fl_server.store.interface import BlobStore
 
 _KEPT = 32  # Chunks, of up to 1 MiB each.
 
@@ -16,7 +17,7 @@ Result = TypeVar("Result")
 class Downloads:
     """Reads blobs in threads, and keeps the most recent reads for other callers."""
 
-    def __init__(self, blobs: Blobs) -> None:
+    def __init__(self, blobs: BlobStore) -> None:
         self._blobs = blobs
         self._recent: dict[Hashable, asyncio.Future[Any]] = {}  # Oldest first.
 

@@ -183,7 +183,7 @@ class _WholeUpload(_Upload):
                 raise damaged_transfer()
             return blob, self._expected.check(arrays)
         except Refusal:
-            blob.path.unlink()
+            self._driver.blobs.discard(blob)
             raise
 
 

@@ -16,7 +16,8 @@ from fl_server.fleet.devices import Devices
 from fl_server.fleet.runs import Runs
 from fl_server.identity.authority import AUTHORITY, Authority, enrolments
 from fl_server.identity.revocations import OperatorRole, Revocations
-from fl_server.storage.ledger import LEDGER, Ledger
+from fl_server.storage.ledger import Ledger
+from fl_server.store import store_of
 
 
 def _authority(state: Path) -> Authority:
@@ -106,8 +107,8 @@ def _has_joined(state: Path, name: str) -> bool:
     """
     has_authority = (state / AUTHORITY).exists()
     try:
-        folders = [state, *Runs(state).submitted_folders()]
-        newest = next((folder for folder in reversed(folders) if (folder / LEDGER).exists()), state)
+        stores = [store_of(folder) for folder in (state, *Runs(state).submitted_folders())]
+        newest = next((store for store in reversed(stores) if store.exists()), stores[0])
         with Ledger.reading(newest) as ledger:
             if ledger is None:
                 raise UserError(f"{state} has no authority and no run; name a server's --state")

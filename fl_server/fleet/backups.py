@@ -22,7 +22,8 @@ from fl_server.fleet.runs import FIRST_WEIGHTS, RECORD, RunRecord, Runs, State, 
 from fl_server.identity.authority import AUTHORITY, SPENT
 from fl_server.identity.revocations import NAMES
 from fl_server.storage import backup
-from fl_server.storage.ledger import LEDGER
+from fl_server.store import store_of
+from fl_server.store.archive import NAMES as RUN_FILES
 
 log = structlog.get_logger()
 
@@ -30,11 +31,11 @@ FORMAT, ONE_RUN_FORMAT = 2, 1
 _INDEX = "backup.json"
 _ACCESS_FILES = (AUTHORITY, f"{NAMES}/*.json", f"{SPENT}/*.pem")
 _ONE_RUN_NAME = re.compile(
-    r"ledger\.sqlite|authority\.json|(blobs|names|invitations)/[0-9a-f-]+(\.json|\.pem)?"
+    rf"{RUN_FILES}|authority\.json|(names|invitations)/[0-9a-f-]+(\.json|\.pem)?"
 )
 _FLEET_NAME = re.compile(
     r"fleet\.json|audit\.jsonl|run-record\.json|runs/[0-9]+-[0-9a-f]+/"
-    r"(ledger\.sqlite|run-record\.json|first-weights\.safetensors|blobs/[0-9a-f]+)"
+    rf"({RUN_FILES}|run-record\.json|first-weights\.safetensors)"
 )
 _MAX_INDEX_BYTES = 64 << 20
 
@@ -60,9 +61,9 @@ def back_up(state: Path, out: IO[bytes]) -> BackedUp:
             folders = [record.folder for record in reversed(runs.all())]
             for folder in folders:
                 left_out += _add_recorded_run(state, folder, archive)
-        elif (state / LEDGER).exists():
+        elif store_of(state).exists():
             folders = [state]
-            newest_round, left_out = backup.add_run(state, archive)
+            newest_round, left_out = backup.add_run(store_of(state), archive)
         else:
             folders = []
         for name in (DEVICES, AUDIT):
@@ -71,7 +72,7 @@ def back_up(state: Path, out: IO[bytes]) -> BackedUp:
         for path in (path for pattern in _ACCESS_FILES for path in state.glob(pattern)):
             archive.writestr(path.relative_to(state).as_posix(), _access_record(path))
         names = archive.namelist()
-        is_one_run = LEDGER in names and all(map(_ONE_RUN_NAME.fullmatch, names))
+        is_one_run = bool(folders) and all(map(_ONE_RUN_NAME.fullmatch, names))
         index = {"format": ONE_RUN_FORMAT if is_one_run else FORMAT, "files": names}
         archive.writestr(_INDEX, json.dumps(index))
     return BackedUp(_in_words(len(folders), newest_round), left_out)
@@ -93,10 +94,10 @@ def _add_recorded_run(state: Path, folder: Path, archive: zipfile.ZipFile) -> li
         archive.writestr(place(RECORD), content)
     if (folder / FIRST_WEIGHTS).exists():
         archive.write(folder / FIRST_WEIGHTS, place(FIRST_WEIGHTS))
-    if not (folder / LEDGER).exists() or (record and record.state is State.QUEUED):
+    if not store_of(folder).exists() or (record and record.state is State.QUEUED):
         return []
     try:
-        return backup.add_run(folder, archive, place(LEDGER).removesuffix(LEDGER))[1]
+        return backup.add_run(store_of(folder), archive, place(RECORD).removesuffix(RECORD))[1]
     except UserError as error:
         if record is None or not record.has_ended:
             raise
@@ -141,10 +142,10 @@ def restore(file: Path, state: Path) -> str:
         submitted = Runs(draft).submitted_folders()
         for folder in submitted:
             read_record(folder)
-            if (folder / LEDGER).exists():
-                backup.prepare_restored(folder, file)
-        has_first = version == ONE_RUN_FORMAT or (draft / LEDGER).exists()
-        newest_round = backup.prepare_restored(draft, file) if has_first else None
+            if store_of(folder).exists():
+                backup.prepare_restored(store_of(folder), file)
+        has_first = version == ONE_RUN_FORMAT or store_of(draft).exists()
+        newest_round = backup.prepare_restored(store_of(draft), file) if has_first else None
     return _in_words(len(submitted) + has_first, newest_round)
 
 

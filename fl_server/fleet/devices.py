@@ -10,6 +10,7 @@ from pydantic import TypeAdapter
 
 from fedkeel.process.disk import reading_json, write_json
 from fl_server.storage.ledger import Ledger
+from fl_server.store import store_of
 
 FORMAT = 1
 DEVICES = "fleet.json"
@@ -40,7 +41,7 @@ class Devices:
             with reading_json(self._path, FORMAT) as stored:
                 self.known = _READER.validate_python(stored["devices"])
             return
-        with Ledger.reading(state) as ledger:
+        with Ledger.reading(store_of(state)) as ledger:
             for client in ledger.clients() if ledger else ():
                 self.known[client.name] = Device(client.blocked)
 

@@ -13,6 +13,7 @@ from fl_server.fleet.runs import Runs
 from fl_server.identity.authority import enrolments
 from fl_server.identity.revocations import Entry, Revocations
 from fl_server.storage.ledger import Ledger
+from fl_server.store import store_of
 
 INVITED, REVOKED, RETIRED = "invited", "revoked", "retired"
 
@@ -40,7 +41,7 @@ def stored_rows(state: Path) -> list[Row]:
     """Returns the clients of the newest run that has started, as its ledger has them."""
     runs = Runs(state)
     folder = runs.find(None).folder if runs.submitted_folders() else state
-    with Ledger.reading(folder) as ledger:
+    with Ledger.reading(store_of(folder)) as ledger:
         return [_stored_row(client) for client in ledger.clients()] if ledger else []
 
 

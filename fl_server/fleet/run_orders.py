@@ -28,7 +28,7 @@ def describe(record: RunRecord) -> pb.ListRunsResponse:
     with suppress(UserError):
         config = record.config()
         row.method, row.rounds = config.title, config.rounds
-    with suppress(UserError), Ledger.reading(record.folder) as ledger:
+    with suppress(UserError), Ledger.reading(record.store) as ledger:
         row.round = max(ledger.run().version, 0) if ledger else 0
     return row
 

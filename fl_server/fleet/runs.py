@@ -24,9 +24,12 @@ from fedkeel.settings.config import Config
 from fedkeel.settings.config_file import from_stored, validate
 from fedkeel.settings.earlier import earlier_values, with_earlier_direction
 from fl_server.core.federation import Federation
-from fl_server.storage.ledger import BLOBS, LEDGER, Ledger
+from fl_server.storage.ledger import Ledger
 from fl_server.storage.recovery import stored_core
 from fl_server.storage.resume import resolved_settings
+from fl_server.storage.spool import SPOOL
+from fl_server.store import store_of
+from fl_server.store.interface import Store
 
 FORMAT = 2
 _UNRESOLVED_FORMAT = 1  # It holds only the settings that were set.
@@ -65,6 +68,10 @@ class RunRecord:
     answers: bool = False  # It is complete, and no run has started since, so devices still ask it.
     told: bool = False  # Its devices have heard that it is over, or have had their time to.
     deleted: bool = False
+
+    @property
+    def store(self) -> Store:
+        return store_of(self.folder)
 
     @property
     def has_ended(self) -> bool:
@@ -164,11 +171,11 @@ class Runs:
         if (self._state / RECORD).exists():
             record = read_record(self._state)
             return None if record.deleted else record
-        with Ledger.reading(self._state) as ledger:
+        with Ledger.reading(store_of(self._state)) as ledger:
             if ledger is None:
                 return None
             core, settings = (
-                stored_core(ledger, self._state),
+                stored_core(ledger),
                 _settings_of(ledger, str(self._state)),
             )
         return RunRecord(
@@ -192,7 +199,7 @@ class Runs:
                 if not folder.exists():  # It has just been deleted.
                     continue
                 name = FIRST if is_first else folder.name
-                has_ledger = (folder / LEDGER).exists()
+                has_ledger = store_of(folder).exists()
                 record = RunRecord(
                     folder, name, {}, State.FAILED, str(error), has_started=has_ledger, told=True
                 )
@@ -217,7 +224,7 @@ class Runs:
     def with_ledger(self, name: str | None) -> RunRecord:
         """Returns a run as `find` does, if it has got far enough to have a history."""
         record = self.find(name)
-        if not (record.folder / LEDGER).exists():
+        if not record.store.exists():
             cause = f" ({record.cause})" if record.cause else ""
             raise UserError(f"run {record.name!r} has no history: it is {record.state}{cause}")
         return record
@@ -251,11 +258,9 @@ class Runs:
         for folder in self._folder.glob(".deleted-*"):
             shutil.rmtree(folder, ignore_errors=True)
         if (self._state / RECORD).exists() and read_record(self._state).deleted:
-            for name in (BLOBS, "spool"):
-                shutil.rmtree(self._state / name, ignore_errors=True)
-            for path in self._state.glob(f"{LEDGER}*"):
-                path.unlink(missing_ok=True)
-            sync_folder(self._state)  # The record goes last, so that a crash leaves no half run.
+            shutil.rmtree(self._state / SPOOL, ignore_errors=True)
+            store_of(self._state).delete()
+            # The record goes last, so that a crash leaves no half run.
             (self._state / RECORD).unlink(missing_ok=True)
 
     def take_over(self) -> None:

@@ -14,12 +14,11 @@ from fl_server.core.records import Run, Version
 from fl_server.core.scoring.criterion import Criterion
 from fl_server.identity.authority import Authority
 from fl_server.storage.first_weights import read_first_weights
-from fl_server.storage.ledger import LEDGER, Ledger
+from fl_server.storage.ledger import Ledger
 from fl_server.storage.resume import check_resume as check_resume
 from fl_server.storage.resume import stored_settings as stored_settings
 from fl_server.storage.resume import with_stored_defaults as with_stored_defaults
-
-STATE_FILE = LEDGER  # A folder that holds this file is a server's state folder.
+from fl_server.store import store_of
 
 
 def check_first_weights(config: Config) -> None:
@@ -139,7 +138,7 @@ class Progress:
 
 def read_progress(state: Path, config: Config, first_round: int | None = None) -> Progress:
     """Returns how the run stands, with its versions from `first_round` on if that is given."""
-    with Ledger.reading(state) as ledger:
+    with Ledger.reading(store_of(state)) as ledger:
         if ledger is None:
             return Progress(config, Run(), None, [])
         run = ledger.run()
@@ -149,5 +148,5 @@ def read_progress(state: Path, config: Config, first_round: int | None = None) -
 
 
 def committed_rounds(state: Path) -> int:
-    with Ledger.reading(state) as ledger:
+    with Ledger.reading(store_of(state)) as ledger:
         return max(ledger.run().version, 0) if ledger else 0

@@ -28,9 +28,9 @@ from fl_server.identity.durations import parse_duration as parse_duration
 from fl_server.identity.revocations import OperatorRole
 from fl_server.storage import recovery
 from fl_server.storage.first_weights import read_first_weights as read_first_weights
-from fl_server.storage.ledger import LEDGER
 from fl_server.storage.recovery import Verified as Verified
 from fl_server.storage.results import state_folder
+from fl_server.store import store_of
 
 
 def create_authority(state: Path, certificate_life: timedelta) -> None:
@@ -42,7 +42,8 @@ class InUse(UserError):
 
 
 def _is_servers(folder: Path) -> bool:
-    return any((folder / name).exists() for name in (LEDGER, AUTHORITY, DEVICES, ADMIN))
+    files = AUTHORITY, DEVICES, ADMIN
+    return store_of(folder).exists() or any((folder / name).exists() for name in files)
 
 
 class Folder:
@@ -88,7 +89,7 @@ class Folder:
 
     def run_folder(self, name: str | None) -> Path:
         """Returns the folder of the named run, or else of the newest that has started."""
-        has_only_ledger = not self.has_records and (self.state / LEDGER).exists()
+        has_only_ledger = not self.has_records and store_of(self.state).exists()
         if (has_only_ledger and name in (None, FIRST)) or not _is_servers(self.state):
             return self._given
         return self._runs.with_ledger(name).folder
@@ -121,8 +122,8 @@ class Folder:
             try:
                 has_record = folder != self.state or (folder / RECORD).exists()
                 name = read_record(folder).name if has_record else ""
-                if (folder / LEDGER).exists():
-                    found = recovery.verify(folder)
+                if store_of(folder).exists():
+                    found = recovery.verify(store_of(folder))
                     checked.append(f"in run {name!r}, {found.checked}" if name else found.checked)
                     damage, notes = damage + found.damage, notes + found.notes
             except UserError as error:
@@ -194,4 +195,4 @@ class Folder:
             def note() -> None:
                 audit.record(self.state, self._user, "rollback", f"{name} to round {number}")
 
-            return recovery.roll_back(folder, number, note)
+            return recovery.roll_back(store_of(folder), number, note)

@@ -12,7 +12,7 @@ from pathlib import Path
 import structlog
 
 from fedkeel.errors import Reason, Refusal, UserError, invalid
-from fedkeel.tensors.blobs import Blob, DamagedBlob
+from fedkeel.tensors.blobs import DamagedBlob
 from fedkeel.v1 import admin_pb2 as pb
 from fl_server.core.control import Control
 from fl_server.core.federation import Federation
@@ -87,7 +87,7 @@ class Orders:
         version = await driver.step(lambda core: core.control.earlier(number))
         try:
             for digest in version.essential:
-                await asyncio.to_thread(Blob, driver.blobs.folder / digest, digest)
+                await asyncio.to_thread(driver.blobs.open, digest, recheck=True)
         except DamagedBlob:
             raise invalid(f"round {number}'s model is damaged or gone; choose another") from None
         return await self._give(

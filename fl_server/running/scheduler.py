@@ -24,10 +24,10 @@ from fl_server.fleet.runs import RunRecord, Runs, State, ending, update
 from fl_server.monitoring.metrics import Metrics
 from fl_server.monitoring.trackers import Trackers
 from fl_server.running.slot import CutShort, OpenRun, Slot
-from fl_server.storage.database import DiskFailure
 from fl_server.storage.first_weights import read_first_weights
 from fl_server.storage.ledger import Ledger
 from fl_server.storage.resume import stored_settings
+from fl_server.store.interface import StoreFailure
 
 log = structlog.get_logger()
 
@@ -108,7 +108,7 @@ class Scheduler:
         if record.state is State.RUNNING or record.answers:
             try:
                 await self._drive(record)
-            except (OSError, DiskFailure):
+            except (OSError, StoreFailure):
                 raise  # The next run would fare no better, and this one can be resumed.
             except _CannotGoOn as error:
                 self._give_up(record, str(error))
@@ -133,7 +133,7 @@ class Scheduler:
     def _prepare(self, record: RunRecord) -> tuple[Config, dict[str, Any], Arrays | None]:
         """Returns a run's settings, those for its ledger, and any first weights that it needs."""
         config = record.config()
-        with Ledger.reading(record.folder) as ledger:
+        with Ledger.reading(record.store) as ledger:
             if ledger and (ledger.run().version >= 0 or ledger.run().stock):
                 return config, ledger.settings(), None
         if origins.is_pending(record):
@@ -208,7 +208,7 @@ class Scheduler:
 
     async def _tell_devices(self, record: RunRecord) -> None:
         """Has the devices of a run that was cut short hear so, if they call in time."""
-        with suppress(UserError), Ledger.reading(record.folder) as ledger:
+        with suppress(UserError), Ledger.reading(record.store) as ledger:
             if ledger:
                 applied = {client.name: client.applied_task for client in ledger.clients()}
                 untold = set(applied) if self._online is None else self._online

@@ -16,6 +16,7 @@ from fl_server.monitoring.fleet_view import FleetView
 from fl_server.monitoring.metrics import Metrics
 from fl_server.running.presence import Presence
 from fl_server.storage.ledger import Ledger
+from fl_server.store import store_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +60,7 @@ class Slot:
         first_weights: Arrays | None,
     ) -> Iterator[OpenRun]:
         """Starts or resumes a run. `settings` are those for its ledger to keep."""
-        with Ledger.writing(folder, settings, self._tls) as ledger:
+        with Ledger.writing(store_of(folder), settings, self._tls) as ledger:
             view, blocked = FleetView(), self.presence.devices.blocked
             reporter = EventReporter(self._metrics, view)
             driver = Driver(config, folder, ledger, reporter, first_weights, blocked)

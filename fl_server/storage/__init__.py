@@ -1,1 +1,1 @@
-"""The server's state folder: its ledger, uploads, backups and first weights."""
+"""What a run keeps in its store, and what is done with it: resuming, recovery and backups."""

@@ -1,38 +1,31 @@
-"""The ledger: the core's records in SQLite, one JSON object a row.
+"""The ledger: the core's records in a store, one JSON object a row.
 
-Format 2 adds checksums and second copies (rows.py). Formats 2 and 3 add fields that have defaults,
+Format 2 adds checksums and second copies to SQLite. Formats 2 and 3 add fields that have defaults,
 so an earlier ledger is read as it is. Opening a ledger for writing rewrites it, in one transaction,
 if it has an earlier format or any damage.
 """
 
 import json
 import secrets
-import sqlite3
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
-from pathlib import Path
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 from google.protobuf.message import DecodeError
 from pydantic import TypeAdapter, ValidationError
 
-from fedkeel.errors import Refusal, UserError
-from fedkeel.process.disk import check_format, sync_folder
+from fedkeel.errors import Refusal
+from fedkeel.process.disk import check_format
 from fedkeel.protocol import wire
 from fedkeel.tensors.manifest import Manifest
 from fedkeel.v1 import tensor_pb2
 from fl_server.core.effects import Effects
 from fl_server.core.records import Client, Run, Snapshot, Task, Version
-from fl_server.storage import database
-from fl_server.storage.rows import Key, Rows
+from fl_server.store.interface import Key, Reader, Row, Store, Writer, damaged
 
 FORMAT = 3
-LEDGER = "ledger.sqlite"
-BLOBS = "blobs"
 
-_UNCHECKED_FORMAT = 1  # It has no checksums.
 _MOST_LISTED = 20  # Rounds in one message.
-_DRAFT = f".{LEDGER}.draft"
 _READERS: dict[type, TypeAdapter[Any]] = {
     kind: TypeAdapter(kind) for kind in (Run, Client, Task, Version, dict, list)
 }
@@ -43,52 +36,39 @@ Record = TypeVar("Record")
 class Ledger:
     """Reads and writes the core's records. Open one with `reading` or `writing`."""
 
-    def __init__(self, connection: sqlite3.Connection, path: Path, version: int = FORMAT) -> None:
-        self._db = connection
-        self._path = path
-        self._rows = Rows(connection, checked=version != _UNCHECKED_FORMAT)
+    def __init__(self, store: Store, rows: Reader) -> None:
+        if rows.format not in range(FORMAT):
+            check_format(rows.format, FORMAT, store.place)
+        self.store = store
+        self._rows = rows
         self.missing_rounds: set[int] = set()  # The damaged ones among those read so far.
         self.repaired: list[str] = []  # The damage that was found when it was opened for writing.
 
     @classmethod
-    def _existing(cls, db: sqlite3.Connection, path: Path) -> "tuple[Ledger | None, int]":
-        """Returns the ledger in a database, or None if that is new, and its format."""
-        (found,) = db.execute("PRAGMA user_version").fetchone()
-        if found not in range(FORMAT):
-            check_format(found, FORMAT, path)
-        if found == 0:
-            return None, found
-        return cls(db, path, found), found
-
-    @classmethod
     @contextmanager
-    def reading(cls, folder: Path) -> Iterator["Ledger | None"]:
+    def reading(cls, store: Store) -> Iterator["Ledger | None"]:
         """Yields a consistent view, even while a server writes, or None if there is no ledger."""
-        path = folder / LEDGER
-        if not path.is_file():
-            yield None
-            return
-        with database.reading(path) as db:
-            yield cls._existing(db, path)[0]
+        with store.reading() as rows:
+            yield cls(store, rows) if rows else None
 
     @classmethod
     @contextmanager
-    def writing(cls, folder: Path, settings: dict[str, Any], tls: bool) -> Iterator["Ledger"]:
-        """Opens or creates the ledger of a folder that this process has locked."""
-        path = folder / LEDGER
-        with database.writing(path) as db:
-            old, version = cls._existing(db, path)
-            ledger = cls(db, path)
-            ledger.repaired = old.damage() if old else []
-            if old and (ledger.repaired or version != FORMAT):
-                old._rewrite()
-            with db:
-                db.execute("BEGIN IMMEDIATE")
-                if not old:
-                    ledger._create(secrets.token_hex(8), Run())
-                ledger._put("meta", "settings", json.dumps(settings))
-                ledger._put("meta", "tls", str(int(tls)))
-            sync_folder(folder)
+    def writing(
+        cls, store: Store, settings: dict[str, Any] | None = None, tls: bool = False
+    ) -> Iterator["Ledger"]:
+        """Opens the ledger as its only writer. Given `settings`, it keeps them, and may be new."""
+        with store.writing() as rows:
+            ledger = cls(store, rows)
+            if not rows.format:
+                first = _start_rows(ledger._needed("the settings", settings), tls)
+                first.append(Row("meta", "federation", secrets.token_hex(8)))
+                rows.replace(FORMAT, [*first, *_rows_of(Effects(Run()))])
+            else:
+                ledger.repaired = ledger.damage()
+                if ledger.repaired or rows.format != FORMAT:
+                    rows.replace(FORMAT, ledger._sound_rows())
+                if settings is not None:
+                    rows.commit(_start_rows(settings, tls))
             yield ledger
 
     # Reading.
@@ -107,7 +87,7 @@ class Ledger:
     def _needed(self, what: str, record: Record | None) -> Record:
         """Returns a record that the run cannot do without, or raises if it is None."""
         if record is None:
-            raise database.damaged(self._path, f"the record of {what} is damaged")
+            raise damaged(self.store.place, f"the record of {what} is damaged")
         return record
 
     def _meta(self, key: str) -> bytes | None:
@@ -184,6 +164,7 @@ class Ledger:
     def damage(self) -> list[str]:
         """Reads everything, and returns what is damaged. Raises if the run cannot go on."""
         self._rows.check()
+        self._rows.all("meta")
         self.federation()
         self.settings()
         for _ in self.snapshot().versions:
@@ -194,77 +175,60 @@ class Ledger:
             found.append(describe_lost(lost))
         return found
 
-    def _rewrite(self) -> None:
-        """Replaces the file's content with all that is sound in it, in the present format."""
-        draft = self._path.with_name(_DRAFT)
-        draft.unlink(missing_ok=True)
-        try:
-            with closing(sqlite3.connect(draft)) as db:
-                db.execute("PRAGMA journal_mode = OFF")
-                new, snapshot = Ledger(db, draft), self.snapshot()
-                with db:
-                    new._create(self.federation(), snapshot.run)
-                    new._put("meta", "settings", json.dumps(self.settings()))
-                    new._put("meta", "tls", str(int(self.uses_tls())))
-                    new._write(
-                        Effects(
-                            manifest=snapshot.manifest,
-                            clients={client.name: client for client in snapshot.clients},
-                            tasks={task.id: task for task in snapshot.tasks},
-                        )
-                    )
-                    for version in snapshot.versions:
-                        new._write(Effects(versions={version.number: version}))
-                    new._put("meta", "lost", json.dumps(sorted(self.missing_rounds)))
-                db.backup(self._db)
-        finally:
-            draft.unlink(missing_ok=True)
+    def _sound_rows(self) -> Iterator[Row]:
+        """Yields all that is sound, in the present format."""
+        snapshot = self.snapshot()
+        yield Row("meta", "federation", self.federation())
+        yield from _start_rows(self.settings(), self.uses_tls())
+        effects = Effects(snapshot.run, snapshot.manifest)
+        effects.clients = {client.name: client for client in snapshot.clients}
+        effects.tasks = {task.id: task for task in snapshot.tasks}
+        yield from _rows_of(effects)
+        for version in snapshot.versions:
+            yield _row("versions", version.number, version)
+        yield Row("meta", "lost", json.dumps(sorted(self.missing_rounds)))
 
     # Writing.
 
-    def copy_to(self, other: sqlite3.Connection) -> None:
-        self._db.backup(other)
-
-    def _create(self, federation: str, run: Run) -> None:
-        self._rows.create()
-        self._db.execute(f"PRAGMA user_version = {FORMAT}")
-        self._put("meta", "federation", federation)
-        self._put("meta", "run", json.dumps(run, default=vars))
-
-    def _put(self, table: str, key: Key, record: str | bytes, twice: bool = True) -> None:
-        self._rows.put(table, key, record, twice)
+    def copy_to(self, other: Store) -> None:
+        """Replaces another store's rows with all that is sound here. Blobs are not copied."""
+        with other.writing() as rows:
+            rows.replace(FORMAT, self._sound_rows())
 
     def save(self, effects: Effects) -> None:
-        """Stores all of the changes or none. They are on the disk when this returns."""
-        try:
-            with self._db:
-                self._write(effects)
-        except sqlite3.DatabaseError as error:
-            if database.is_damage(error):
-                remedy = "start the server again, which repairs what it can"
-                raise UserError(f"{self._path}: {error}; {remedy}") from None
-            with database.explained(self._path):
-                raise
+        """Stores all of the changes or none. They are durable when this returns."""
+        assert isinstance(self._rows, Writer)
+        self._rows.commit(_rows_of(effects))
 
-    def _write(self, effects: Effects) -> None:
-        if effects.run:
-            self._put("meta", "run", json.dumps(effects.run, default=vars))
-        if effects.manifest:
-            message = wire.manifest_message(effects.manifest)
-            self._put("meta", "manifest", message.SerializeToString())
-        tables: dict[str, Mapping[Any, object]] = {
-            "clients": effects.clients,
-            "tasks": effects.tasks,
-            "versions": effects.versions,
-        }
-        for table, records in tables.items():
-            for key, record in records.items():
-                if record is None:
-                    self._rows.delete(table, key)
-                else:
-                    only_history = isinstance(record, Version) and record.retired
-                    text = json.dumps(record, default=vars)
-                    self._put(table, key, text, twice=not only_history)
+    def collect(self, pinned: Collection[str]) -> None:
+        """Deletes every blob but these."""
+        assert isinstance(self._rows, Writer)
+        self._rows.collect(pinned)
+
+
+def _start_rows(settings: dict[str, Any], tls: bool) -> list[Row]:
+    return [_row("meta", "settings", settings), Row("meta", "tls", str(int(tls)))]
+
+
+def _row(table: str, key: Key, record: object) -> Row:
+    text = None if record is None else json.dumps(record, default=vars)
+    only_history = isinstance(record, Version) and record.retired
+    return Row(table, key, text, vital=not only_history)
+
+
+def _rows_of(effects: Effects) -> Iterator[Row]:
+    if effects.run:
+        yield _row("meta", "run", effects.run)
+    if effects.manifest:
+        yield Row("meta", "manifest", wire.manifest_message(effects.manifest).SerializeToString())
+    tables: dict[str, Mapping[Any, object]] = {
+        "clients": effects.clients,
+        "tasks": effects.tasks,
+        "versions": effects.versions,
+    }
+    for table, records in tables.items():
+        for key, record in records.items():
+            yield _row(table, key, record)
 
 
 def describe_lost(rounds: list[int]) -> str:

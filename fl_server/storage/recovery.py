@@ -10,21 +10,22 @@ from typing import NamedTuple
 from fedkeel.errors import Refusal, UserError
 from fedkeel.methods import errors as method_errors
 from fedkeel.settings.config_file import from_stored
-from fedkeel.tensors.blobs import Blob, DamagedBlob
+from fedkeel.tensors.blobs import DamagedBlob
 from fl_server.core.federation import Federation
 from fl_server.core.records import MOVES, Lane, Version
 from fl_server.core.state import RunState
 from fl_server.identity.authority import Authority
 from fl_server.identity.revocations import Revocations
-from fl_server.storage.ledger import BLOBS, LEDGER, Ledger, describe_lost
+from fl_server.storage.ledger import Ledger, describe_lost
+from fl_server.store.interface import Store
 
 
-def damaged_blobs(state_folder: Path, digests: Iterable[str]) -> set[str]:
+def damaged_blobs(store: Store, digests: Iterable[str]) -> set[str]:
     """Reads each blob whole, and returns those that are missing, unreadable or changed."""
     found = set()
     for digest in digests:
         try:
-            Blob(state_folder / BLOBS / digest, digest)
+            store.blobs.open(digest, recheck=True)
         except DamagedBlob:
             found.add(digest)
         except OSError as error:
@@ -34,48 +35,46 @@ def damaged_blobs(state_folder: Path, digests: Iterable[str]) -> set[str]:
     return found
 
 
-def _remedy(state_folder: Path, versions: Iterable[Version], newest: int) -> str:
+def _remedy(store: Store, versions: Iterable[Version], newest: int) -> str:
     """Returns what to do once the newest model is lost: roll back, or restore a backup."""
     for version in sorted(versions, key=lambda version: -version.number):
         usable = version.number < newest and version.resumable and not version.retired
-        if usable and not damaged_blobs(state_folder, version.essential):
-            command = shlex.join(["fedkeel", "rollback", str(state_folder), str(version.number)])
+        if usable and not damaged_blobs(store, version.essential):
+            command = shlex.join(["fedkeel", "rollback", store.name, str(version.number)])
             return f"go on from round {version.number} with `{command}`, or restore a backup"
     return "no earlier model is sound, so restore a backup"
 
 
-def newest_lost(state_folder: Path, state: RunState, digest: str | None) -> UserError:
+def newest_lost(store: Store, state: RunState, digest: str | None) -> UserError:
     """Returns the error for a lost blob of the newest model or, with None, for its lost record."""
     number = state.run.version
     if digest is None:
-        what = f"{state_folder / LEDGER} has lost the record of round {number}"
+        what = f"{store.place} has lost the record of round {number}"
     elif number < 0:
         return UserError(
-            f"{state_folder / BLOBS / digest} is missing or damaged; start the server again"
+            f"{store.blobs.place}/{digest} is missing or damaged; start the server again"
         )
     else:
-        what = f"{state_folder / BLOBS / digest} is missing or damaged, and round {number} needs it"
-    return UserError(f"{what}; {_remedy(state_folder, state.versions.values(), number)}")
+        what = f"{store.blobs.place}/{digest} is missing or damaged, and round {number} needs it"
+    return UserError(f"{what}; {_remedy(store, state.versions.values(), number)}")
 
 
-def check_newest(
-    state_folder: Path, state: RunState, damaged: Collection[str] | None = None
-) -> None:
+def check_newest(store: Store, state: RunState, damaged: Collection[str] | None = None) -> None:
     """Raises unless training can go on. It reads the newest model, unless `damaged` is given."""
     if state.run.version < 0:
         return
     if state.run.version not in state.versions:
-        raise newest_lost(state_folder, state, None)
+        raise newest_lost(store, state, None)
     needed = state.current.essential
     if damaged is None:
-        damaged = damaged_blobs(state_folder, needed)
+        damaged = damaged_blobs(store, needed)
     if lost := needed.intersection(damaged):
-        raise newest_lost(state_folder, state, min(lost))
+        raise newest_lost(store, state, min(lost))
 
 
-def stored_core(ledger: Ledger, source: Path) -> Federation:
+def stored_core(ledger: Ledger) -> Federation:
     """Returns the core as a server would start with it, under the settings that it last had."""
-    config = from_stored(ledger.settings(), str(source))
+    config = from_stored(ledger.settings(), ledger.store.name)
     with method_errors.explained():
         return Federation(config, ledger.snapshot(), 0)
 
@@ -93,27 +92,24 @@ def expect_newer_clients(state: RunState) -> None:
         state.save(client)
 
 
-def _no_run(state_folder: Path) -> UserError:
-    return UserError(
-        f"{state_folder} holds no run; name a server's --state or a run's --out folder"
-    )
+def _no_run(store: Store) -> UserError:
+    return UserError(f"{store.name} holds no run; name a server's --state or a run's --out folder")
 
 
-def roll_back(state_folder: Path, number: int, on_accepted: Callable[[], None]) -> str:
+def roll_back(store: Store, number: int, on_accepted: Callable[[], None]) -> str:
     """Rolls back a run that no server has open, and returns what to tell the operator.
 
     It does what the same order does to a running server. A refusal changes nothing.
     """
-    with Ledger.reading(state_folder) as ledger:
+    with Ledger.reading(store) as ledger:
         if ledger is None:
-            raise _no_run(state_folder)
-        core = stored_core(ledger, state_folder)
-        settings, tls = ledger.settings(), ledger.uses_tls()
-    damaged = damaged_blobs(state_folder, core.state.pinned())
+            raise _no_run(store)
+        core = stored_core(ledger)
+    damaged = damaged_blobs(store, core.state.pinned())
     newest = core.state.versions.get(core.state.run.version)
     # If the newest model's files are gone, they may have been deleted by later rounds that the
     # ledger has lost. The clients are then ahead of the ledger.
-    is_behind = newest and not all((state_folder / BLOBS / d).exists() for d in newest.essential)
+    is_behind = newest and not newest.essential <= store.blobs.digests()
     try:
         with method_errors.explained():
             outcome = core.control.roll_back(number, damaged)
@@ -126,7 +122,7 @@ def roll_back(state_folder: Path, number: int, on_accepted: Callable[[], None]) 
             core.fleet.withdraw(task)
         expect_newer_clients(core.state)
     on_accepted()
-    with Ledger.writing(state_folder, settings, tls) as ledger:
+    with Ledger.writing(store) as ledger:
         ledger.save(core.state.effects)
     if core.state.run.version > core.config.rounds:
         return f"{outcome} Start the server with rounds of at least {core.state.run.version}."
@@ -141,30 +137,30 @@ class Verified(NamedTuple):
     notes: list[str]
 
 
-def verify(state_folder: Path) -> Verified:
+def verify(store: Store) -> Verified:
     """Reads all that a run has stored, and changes nothing. The server may be running."""
-    with Ledger.reading(state_folder) as ledger:
+    with Ledger.reading(store) as ledger:
         if ledger is None:
-            raise _no_run(state_folder)
+            raise _no_run(store)
         repair = "the server keeps all that is sound when it next starts"
-        damage = [f"{state_folder / LEDGER}: {what}; {repair}" for what in ledger.damage()]
+        damage = [f"{store.place}: {what}; {repair}" for what in ledger.damage()]
         notes = [describe_lost(lost)] if (lost := ledger.written_off()) else []
-        state = stored_core(ledger, state_folder).state
+        state = stored_core(ledger).state
     digests = state.pinned()
-    if damaged := damaged_blobs(state_folder, digests):
+    if damaged := damaged_blobs(store, digests):
         # A running server may have deleted them since, so look again at what it still needs.
-        with Ledger.reading(state_folder) as ledger:
+        with Ledger.reading(store) as ledger:
             assert ledger
-            state = stored_core(ledger, state_folder).state
-        damaged = damaged_blobs(state_folder, damaged & state.pinned())
+            state = stored_core(ledger).state
+        damaged = damaged_blobs(store, damaged & state.pinned())
     damage += (
-        f"{state_folder / BLOBS / digest} is missing or damaged: {_cost(state, digest)}"
+        f"{store.blobs.place}/{digest} is missing or damaged: {_cost(state, digest)}"
         for digest in sorted(damaged)
     )
     try:
-        check_newest(state_folder, state, damaged)
+        check_newest(store, state, damaged)
     except UserError:
-        remedy = _remedy(state_folder, state.versions.values(), state.run.version)
+        remedy = _remedy(store, state.versions.values(), state.run.version)
         damage.append(f"the server cannot start from round {state.run.version}; {remedy}")
     checked = f"the ledger up to round {max(state.run.version, 0)}, and {len(digests)} blobs"
     return Verified(checked, damage, notes)

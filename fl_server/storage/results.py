@@ -11,13 +11,15 @@ from fedkeel.settings.config import Config
 from fedkeel.settings.config_file import from_stored
 from fedkeel.settings.earlier import with_earlier_direction
 from fedkeel.settings.evaluation import Evaluation
-from fedkeel.tensors.blobs import Blobs, DamagedBlob
+from fedkeel.tensors.blobs import DamagedBlob
 from fedkeel.tensors.bundles import Array
 from fedkeel.tensors.manifest import Manifest
 from fl_server.core.records import Client, Version
 from fl_server.core.scoring import ranking
 from fl_server.core.scoring.criterion import Criterion
-from fl_server.storage.ledger import BLOBS, LEDGER, Ledger, describe_lost
+from fl_server.storage.ledger import Ledger, describe_lost
+from fl_server.store import store_of
+from fl_server.store.interface import Store
 
 _SERVER = "server"
 
@@ -65,7 +67,7 @@ class StoredModel(NamedTuple):
 
 
 def is_state_folder(folder: Path) -> bool:
-    return (folder / LEDGER).exists()
+    return store_of(folder).exists()
 
 
 def state_folder(folder: Path) -> Path:
@@ -74,8 +76,8 @@ def state_folder(folder: Path) -> Path:
 
 
 @contextmanager
-def _open(folder: Path) -> Iterator[Ledger]:
-    with Ledger.reading(state_folder(folder)) as ledger:
+def _open(folder: Path, rows: Store | None = None) -> Iterator[Ledger]:
+    with Ledger.reading(rows or store_of(state_folder(folder))) as ledger:
         if ledger is None:
             raise UserError(
                 f"{folder} holds no run; name a server's --state or a run's --out folder"
@@ -108,26 +110,27 @@ def read_config(folder: Path) -> Config:
     return from_stored(read_settings(folder), str(folder))
 
 
-def read_model(folder: Path, which: str, label: str = "") -> StoredModel:
+def read_model(folder: Path, which: str, label: str = "", rows: Store | None = None) -> StoredModel:
     """Returns the version that `which` names: "last", "best" or a round's number.
 
     If the last or the best version is damaged, the next one in line takes its place. Errors call
-    the run `label`, or else name its folder.
+    the run `label`, or else name its folder. Given `rows`, that copy of its ledger is read.
     """
-    blobs = Blobs(state_folder(folder) / BLOBS)
+    blobs = store_of(state_folder(folder)).blobs
     damage: UserError | None = None
     rounds_before = None
     while True:
-        with _open(folder) as ledger:
+        with _open(folder, rows) as ledger:
             config = from_stored(ledger.settings(), str(folder))
             federation, manifest, history = ledger.federation(), ledger.manifest(), _history(ledger)
-            supplied = [d for d in ledger.run().supplied if (blobs.folder / d).exists()]
+            present = blobs.digests()
+            supplied = [digest for digest in ledger.run().supplied if digest in present]
         # A running server deletes old versions, perhaps faster than they are read. So a missing
         # blob counts as damage only if no round has been committed since the last try.
         if damage and len(history.versions) == rounds_before:
             raise damage
         damage, rounds_before = None, len(history.versions)
-        for version in _candidates(history, which, blobs, label or str(folder)):
+        for version in _candidates(history, which, present, label or str(folder)):
             if version.serving is None:
                 damage = UserError(f"round {version.number} has lost its serving statistics")
                 continue
@@ -145,7 +148,7 @@ def read_model(folder: Path, which: str, label: str = "") -> StoredModel:
             )
 
 
-def _candidates(history: History, which: str, blobs: Blobs, label: str) -> list[Version]:
+def _candidates(history: History, which: str, present: set[str], label: str) -> list[Version]:
     """Returns the versions that may stand for `which`, in the order in which to try them."""
     servable = [version for version in history.with_round_0 if version.serving is not None]
     trained = [version for version in servable if version.number]
@@ -161,7 +164,7 @@ def _candidates(history: History, which: str, blobs: Blobs, label: str) -> list[
         reasons = filter(None, map(wanted, reversed(history.versions)))
         why = next(reasons, "none has a score to rank it by")
         raise UserError(f"no version in {label} is the best, since {why}; use --version last")
-    kept = [v for v in servable if all((blobs.folder / digest).exists() for digest in v.served)]
+    kept = [version for version in servable if present.issuperset(version.served)]
     if named := [version for version in kept if str(version.number) == which]:
         return named
     raise UserError(

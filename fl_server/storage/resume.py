@@ -13,7 +13,8 @@ from fedkeel.settings.config import Config
 from fedkeel.settings.config_file import from_stored
 from fedkeel.settings.earlier import earlier_values
 from fedkeel.settings.model import HIGH_BYTE
-from fl_server.storage.ledger import BLOBS, LEDGER, Ledger
+from fl_server.storage.ledger import Ledger
+from fl_server.store import store_of
 
 log = structlog.get_logger()
 
@@ -82,12 +83,13 @@ def _flat(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 def check_unused(folder: Path) -> None:
     """Refuses a folder with no ledger that holds blobs, a local run or a client's state."""
-    if any((folder / BLOBS).glob("*")):
+    store = store_of(folder)
+    if store.blobs.digests():
         raise UserError(
-            f"{folder} holds {BLOBS}/, but its {LEDGER} is missing or empty; "
+            f"{store.blobs.place} holds models, but {store.place} is missing or empty; "
             "restore that file, or use a new folder"
         )
-    if (folder / "server" / LEDGER).exists():
+    if store_of(folder / "server").exists():
         raise UserError(f"the server's state is in {folder / 'server'}; give that as --state")
     if (folder / "journal.json").exists():
         raise UserError(f"{folder} holds a client's state; give the server a folder of its own")
@@ -95,7 +97,7 @@ def check_unused(folder: Path) -> None:
 
 def with_stored_defaults(folder: Path, config: Config) -> Config:
     """Returns the settings with the defaults that the folder's run began with."""
-    with Ledger.reading(folder) as ledger:
+    with Ledger.reading(store_of(folder)) as ledger:
         if ledger is None:
             return config
         stored = from_stored(ledger.settings(), str(folder))
@@ -114,7 +116,7 @@ def _spells_out(key: str, value: Any) -> bool:
 
 def check_resume(folder: Path, config: Config) -> None:
     """Raises a UserError unless a run can start or resume in the folder. Nothing is written."""
-    with Ledger.reading(folder) as ledger:
+    with Ledger.reading(store_of(folder)) as ledger:
         if ledger is None:
             check_unused(folder)
             return
@@ -128,9 +130,8 @@ def check_resume(folder: Path, config: Config) -> None:
         free |= key == "model.weights" and run.version < 0
         free |= before[key] is None and _spells_out(key, value)
         if value != before[key] and not free:
-            afresh = (
-                "use a new folder" if joined else f"delete its {LEDGER}, since nobody has joined"
-            )
+            place = store_of(folder).place
+            afresh = "use a new folder" if joined else f"delete {place}, since nobody has joined"
             raise UserError(
                 f"{folder} holds another federation: its {key} is {before[key]!r:.120}, "
                 f"not {value!r:.120}; restore that setting to resume, or {afresh}"

@@ -9,9 +9,11 @@ from blake3 import blake3
 
 from fedkeel.errors import Reason, Refusal
 from fedkeel.process.disk import keeping_content, make_folder, sync
-from fedkeel.tensors.blobs import Blob, Blobs, DamagedBlob
+from fedkeel.tensors.blobs import Blob, DamagedBlob
 from fedkeel.tensors.bundles import Layout
+from fl_server.store.interface import BlobStore
 
+SPOOL = "spool"  # In a run's folder, on the server's own disk.
 # A task, a digest, and the bytes of data so far. A reused file's size does not tell those.
 _NAME = re.compile("([0-9]+)-([0-9a-f]{64})(?:-([0-9]+))?")
 
@@ -58,7 +60,7 @@ class SpooledFile:
 class Spool:
     """Keeps one file for each task's upload."""
 
-    def __init__(self, folder: Path, blobs: Blobs) -> None:
+    def __init__(self, folder: Path, blobs: BlobStore) -> None:
         self._folder = folder
         self._blobs = blobs
 

@@ -17,7 +17,7 @@ from tests.support.daemons import SERVER, answer, free_address, wait_until
 KILLS = [
     ("pathlib:Path.replace", "before", 1, "args[1].name == 'fleet.json'"),
     ("pathlib:Path.replace", "before", 1, "args[1].name == 'run-record.json'"),
-    ("fl_server.storage.ledger:Ledger._put", "after", 3),  # While the ledger is converted.
+    ("fl_server.store.sqlite.rows:Rows.put", "after", 3),  # While the ledger is converted.
 ]
 
 

@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from fl_server.storage.ledger import Ledger
+from fl_server.store import store_of
 from tests.support.daemons import BIN, answer, history, wait_until, write_config
 from tests.support.paths import ROOT
 from tests.support.prometheus import start_prometheus
@@ -91,7 +92,7 @@ def test_each_panel_shows_what_the_run_did(daemons, fleet, tmp_path):
     rows = history(folder)
     assert len(rows) == ROUNDS
     scored = [row for row in rows if row["accuracy"] is not None]
-    with Ledger.reading(folder) as ledger:
+    with Ledger.reading(store_of(folder)) as ledger:
         layers, records = ledger.version(ROUNDS).layers, {c.name: c for c in ledger.clients()}
     assert len(layers) == 3
     training_s = STEPS * STEP_S

@@ -11,6 +11,7 @@ from safetensors.numpy import save_file
 from fl_client.core import Journal
 from fl_client.state_folder import StateFolder
 from fl_server.storage.ledger import Ledger
+from fl_server.store import store_of
 from tests.support.daemons import BIN, contents, free_address, wait_until, write_config
 from tests.support.raw import Raw
 
@@ -114,7 +115,7 @@ def test_a_client_refuses_what_does_not_fit_the_federation(daemons, tmp_path_fac
     address = daemons.server(model={"classes": ["coats", "bag"], "weights": str(weights)}).address
 
     def has_stored_the_weights():
-        with Ledger.reading(daemons.state) as ledger:
+        with Ledger.reading(store_of(daemons.state)) as ledger:
             return ledger.run().stock
 
     wait_until(has_stored_the_weights)

@@ -11,6 +11,7 @@ import pytest
 from fedkeel.protocol.tasks import Kind
 from fl_client.state_folder import StateFolder
 from fl_server.storage.ledger import Ledger
+from fl_server.store import store_of
 from tests.support import toy, tripwire
 from tests.support.daemons import calm_digests, digests, fedkeel, free_address, history, wait_until
 from tests.support.raw import Raw, pack
@@ -22,7 +23,7 @@ UPDATE = (
 COMMIT = "any(v.number for v in args[1].versions.values())"
 
 SERVER_POINTS = [
-    ("fl_server.storage.ledger:Ledger._put", "after", 1),  # While the ledger is being made.
+    ("fl_server.store.sqlite.rows:Rows.put", "after", 1),  # While the ledger is being made.
     ("fl_server.storage.ledger:Ledger.save", "before", 1, "args[1].manifest"),
     ("fl_server.storage.ledger:Ledger.save", "before", 1, "args[1].versions"),
     ("fl_server.storage.spool:Spool.begin", "after"),
@@ -36,10 +37,10 @@ SERVER_POINTS = [
     ("fl_server.aggregation.jobs:Aggregation.run", "after"),
     ("fl_server.storage.ledger:Ledger.save", "before", 1, COMMIT),
     (
-        "fl_server.storage.ledger:Ledger._put",
+        "fl_server.store.sqlite.rows:Rows.put",
         "after",
         1,
-        "args[1] == 'versions'",
+        "args[1].table == 'versions'",
     ),  # In mid-transaction.
     ("fl_server.storage.ledger:Ledger.save", "after", 1, COMMIT),
     ("pathlib:Path.unlink", "after", 2, "args[0].parent.name == 'blobs'"),  # In mid-collection.
@@ -98,7 +99,7 @@ def test_training_that_is_killed_again_and_again_ends_as_a_calm_run_does(daemons
     for victims in ([server], [a], [server], [server], [b], [server], [server, a, b]):
         # Each kill falls some tasks after the last, and so at a different point of a round.
         def tasks():
-            with Ledger.reading(daemons.state) as ledger:
+            with Ledger.reading(store_of(daemons.state)) as ledger:
                 return ledger.run().next_task if ledger else 0
 
         later = tasks() + draw.randint(4, 9)

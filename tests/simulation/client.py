@@ -269,7 +269,8 @@ class Process:
         salt = guard.admit(task, samples)
         value = zlib.crc32(repr((self.name, task.bundles, len(personal), salt)).encode()) / 2**32
         if task.kind is Kind.STATISTICS:
-            model = world.server.disk.blobs.get(task.bundles[0], toy.first_weights())
+            blobs, digest = world.server.disk.blobs, task.bundles[0]
+            model = blobs.open(digest) if digest in blobs.digests() else toy.first_weights()
             own = toy.statistics(mean=value, squares=value)
             result = guard.moments(task, samples, world.manifest, model, own)
         elif task.kind is Kind.EVALUATION:

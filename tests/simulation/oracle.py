@@ -53,21 +53,22 @@ class Oracle:
             self.check_disk(disk)
 
     def check_disk(self, disk):
+        blobs = disk.blobs.digests()
         for task, fingerprint in self.acknowledged.items():
             row = disk.tasks.get(task)
             if not (row and row.status is Status.RECEIVED and row.fingerprint == fingerprint):
                 raise Broken(2, f"task {task} was acknowledged, and the disk has {row}")
-            if row.digest and row.digest not in disk.blobs:
+            if row.digest and row.digest not in blobs:
                 raise Broken(2, f"the result of task {task} is gone")
         needed = [
             digest for row in disk.tasks.values() if row.status in MOVES for digest in row.bundles
         ]
         if newest := disk.versions.get(disk.run.version):
             needed.append(newest.weights)
-        if not all(digest in disk.blobs for digest in needed):
+        if not all(digest in blobs for digest in needed):
             raise Broken(2, "a model that is in use is gone")
         for version in disk.versions.values():
-            if not (version.retired or version.blobs <= disk.blobs.keys()):
+            if not (version.retired or version.blobs <= blobs):
                 raise Broken(2, f"version {version.number} is kept, but its blobs are gone")
 
     def saved(self, effects, job):
@@ -139,14 +140,14 @@ class Oracle:
         if len(under | used_for) > 1 or len({task.client for task in moments}) < len(moments):
             raise Broken(4, f"moments under {under} are pooled for {used_for}")
 
-    def check_sum(self, job, blobs, product):
+    def check_sum(self, job, read, product):
         """An opened sum is its survivors' mean."""
         if product.spoiled:
             raise Broken(10, f"a sum of honest values is spoiled: {product.spoiled}")
         if self.config.privacy.level:
             return
         total = sum(self.changes[int(task.fingerprint)] * task.samples for task in job.updates)
-        before, after = (blobs[v.exact or v.weights]["w"][0] for v in (job.base, product))
+        before, after = (read(v.exact or v.weights)["w"][0] for v in (job.base, product))
         if abs(after - before - total / sum(task.samples for task in job.updates)) > 1e-5:
             raise Broken(10, "an opened sum is not its survivors' mean")
 

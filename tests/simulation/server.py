@@ -1,114 +1,116 @@
-"""The real core, validation and aggregation, on a disk in memory. It may crash at any point."""
+"""The real driver's steps, validation and aggregation, on the memory store. It may crash."""
 
-import hashlib
-from copy import copy
-
-from fedkeel.errors import Refusal
+from fedkeel.errors import Refusal, UserError
 from fedkeel.protocol.tasks import Kind, Reply, Score
+from fedkeel.tensors.blobs import DamagedBlob
 from fedkeel.tensors.bundles import Layout
 from fedkeel.tensors.moments import Statistics
-from fl_server.aggregation.jobs import Aggregation
 from fl_server.api import score_validation, validation
 from fl_server.api.privacy_validation import masked_layout
 from fl_server.core.effects import Commit, Serve, Start
-from fl_server.core.federation import Claim, Federation, inputs
-from fl_server.core.records import Run, Snapshot
+from fl_server.core.federation import Claim, inputs
+from fl_server.stepping import Step, Stepper
+from fl_server.storage.ledger import Ledger
 from tests.simulation.frozen import manifest_of
 from tests.simulation.oracle import Broken
+from tests.simulation.store import Crash, CrashingStore
+
+MOST_WRITES = 3  # Of one step: its blobs, its rows and a clean-up.
 
 
-class Crash(Exception):
-    pass
+class WatchedStepper(Stepper):
+    """Its jobs may fail, and what they make is checked."""
 
+    def __init__(self, world, ledger, now):
+        super().__init__(world.config, ledger, now)
+        self.world = world
 
-def frozen(record):
-    """A copy that later changes to the record do not reach."""
-    clone = object.__new__(type(record))
-    clone.__dict__ = {
-        k: v.copy() if type(v) in (list, dict) else v for k, v in vars(record).items()
-    }
-    return clone
+    def run_job(self, job):
+        self.unexpected, self.made_product = None, False
+        ending = super().run_job(job)
+        if self.unexpected:  # The driver takes it for a method's fault, and would go on.
+            raise self.unexpected
+        return ending
 
+    def _aggregate(self, job, write):
+        made = {}
 
-def digest_of(arrays):
-    parts = [name.encode() + array.tobytes() for name, array in sorted(arrays.items())]
-    return hashlib.blake2b(b"".join(parts), digest_size=6).hexdigest()
+        def checked(arrays):
+            self.world.oracle.check_model(arrays)
+            made[digest := write(arrays)] = arrays
+            return digest
 
-
-class Disk:
-    def __init__(self):
-        self.run, self.manifest = Run(), None
-        self.clients, self.tasks, self.versions, self.blobs = {}, {}, {}, {}
-
-    def save(self, effects):
-        self.run = frozen(effects.run) if effects.run else self.run
-        self.manifest = effects.manifest or self.manifest
-        for table in ("clients", "tasks", "versions"):
-            rows = getattr(self, table)
-            for key, record in getattr(effects, table).items():
-                if record is None:
-                    rows.pop(key, None)
-                else:
-                    rows[key] = frozen(record)
-
-    def snapshot(self):
-        self.versions = dict(sorted(self.versions.items()))
-        tables = (
-            [*map(frozen, rows.values())] for rows in (self.clients, self.tasks, self.versions)
-        )
-        return Snapshot(frozen(self.run), copy(self.manifest), *tables)
+        if self.world.happens("job_error"):
+            raise ValueError("an error")
+        try:
+            product = super()._aggregate(job, checked)
+            if isinstance(job, Commit) and job.masked:
+                blobs = self.world.server.disk.blobs
+                self.world.oracle.check_sum(job, lambda d: made.get(d) or blobs.open(d), product)
+        except Exception as error:
+            may_be_lost = job.base.weights if isinstance(job, Serve) else None
+            if not (isinstance(error, DamagedBlob) and error.digest == may_be_lost):
+                self.unexpected = error
+            raise
+        self.made_product = True
+        if isinstance(job, Start) or not inputs(job):
+            return product
+        # As if a limit cut down the first result of every job.
+        return product._replace(bounded={inputs(job)[0].client: "its result"})
 
 
 class Server:
+    """Stands in for the driver's event loop, and for the gRPC service."""
+
     def __init__(self, world):
         self.world = world
-        self.disk = Disk()
+        self.disk = CrashingStore()
         self.boot()
 
     def boot(self):
         world = self.world
         self.skew = world.random.uniform(0, 1000) - world.now  # A monotonic clock starts anywhere.
-        self.core = Federation(world.config, self.disk.snapshot(), world.now + self.skew)
-        self.polls, self.booted = {}, world.now
+        self.opening = Ledger.writing(self.disk, {})  # A crash never closes it.
+        ledger = self.opening.__enter__()
+        if ledger.repaired:
+            raise Broken(2, f"a crash has damaged the ledger: {ledger.repaired}")
         world.oracle.check_disk(self.disk)
+        self.stepper = WatchedStepper(world, ledger, world.now + self.skew)
+        self.core = self.stepper.core
+        self.polls, self.booted = {}, world.now
 
-    def step(self, event, job=None):
-        """As the driver does it: apply, publish blobs, commit, collect, and only then answer."""
+    def step(self, event, staged=(), job=None):
         core, disk, world = self.core, self.disk, self.world
-        self.staged = {}
-        core.at(world.now + self.skew)
-        try:
-            outcome = event(core)
-        except Refusal as refusal:
-            outcome = refusal
-        effects = core.take_effects() if world.happens("unsettled") else core.settle()
-        world.oracle.check_absences(core, world)
-        self._may_crash()
-        if self.staged or effects.writes or effects.collect:
-            disk.blobs |= self.staged
-            self._may_crash()
-            disk.save(effects)
-            world.oracle.saved(effects, job)
-            self._may_crash()
+        effects = None
+
+        def settle():
+            nonlocal effects
+            effects = core.take_effects() if world.happens("unsettled") else core.settle()
+            world.oracle.check_absences(core, world)
+            return effects
+
+        batch = self.stepper.apply([Step(event, staged)], world.now + self.skew, settle)
+        changes = batch.writes or effects.collect
+        points = range(1 + MOST_WRITES * changes)
+        writes = next((point for point in points if world.happens("server_crash")), None)
+        with disk.crashing_after(writes, on_commit=lambda: world.oracle.saved(effects, job)):
+            (outcome,), effects = batch.store()
             if effects.collect:
-                pinned = core.state.pinned()
-                disk.blobs = {key: blob for key, blob in disk.blobs.items() if key in pinned}
-            world.oracle.check_disk(disk)
-            world.oracle.check_memory(core, disk)
-            self._may_crash()
-        if core.given_up:  # It exits, and its supervisor starts it again.
+                self.stepper.clean_up()()
+            if changes:
+                world.oracle.check_disk(disk)
+                world.oracle.check_memory(core, disk)
+        try:
+            self.stepper.stop_if_given_up()
+        except UserError:  # It exits, and its supervisor starts it again.
             world.oracle.stops += 1
-            raise Crash
+            raise Crash from None
         for started in effects.jobs:
             world.oracle.check_job(started)
             world.after(world.random.uniform(0, 2), self.if_alive, core, self._finish, started)
         for name in sorted(effects.woken & self.polls.keys()):
             world.after(0, self.if_alive, core, self._end_poll, self.polls.pop(name))
         return outcome
-
-    def _may_crash(self):
-        if self.world.happens("server_crash"):
-            raise Crash
 
     def if_alive(self, core, action, *args):
         """Act, unless the server that was to act has died since."""
@@ -119,33 +121,12 @@ class Server:
                 self.core = None
                 self.world.after(self.world.random.expovariate(1 / 5), self.boot)
 
-    def _stage(self, arrays):
-        digest = digest_of(arrays)
-        self.staged[digest] = arrays
-        return digest
-
     def _finish(self, job):
-        def write(arrays):
-            self.world.oracle.check_model(arrays)
-            return self._stage(arrays)
-
-        work = Aggregation(
-            self.world.config, self.disk.manifest, self.disk.blobs.__getitem__, write
-        )
-        if self.world.happens("job_error"):
-            self.step(lambda core: core.failed(job, "an error"))
-        elif isinstance(job, Serve) and job.base.weights not in self.disk.blobs:
-            self.step(lambda core: core.spoiled(job, None, "damaged"))
-        else:
-            self.step(lambda core: core.done(job, self._bounding(job, work.run(job))), job)
-
-    def _bounding(self, job, product):
-        """As if a limit cut down the first result of every job."""
-        if isinstance(job, Commit) and job.masked:
-            self.world.oracle.check_sum(job, self.disk.blobs | self.staged, product)
-        if isinstance(job, Start) or not inputs(job):
-            return product
-        return product._replace(bounded={inputs(job)[0].client: "its result"})
+        stepper = self.stepper
+        ending, lost = stepper.run_job(job)
+        if lost and not self.step(lambda core: core.lose(lost)):
+            raise Broken(2, "the newest model is gone")
+        self.step(*ending, job if stepper.made_product else None)
 
     def damage(self):
         """As the driver does when it finds a damaged blob, unless that is of the newest model."""
@@ -222,7 +203,7 @@ class Server:
                 core.check_fetch(call.caller, digest)
 
         outcome = self.step(check)
-        if outcome is None and not self.disk.blobs.keys() >= set(bundles):
+        if outcome is None and not self.disk.blobs.digests() >= set(bundles):
             raise Broken(2, "a served model may be fetched, but its blobs are gone")
         call.answer(outcome)
 
@@ -233,12 +214,18 @@ class Server:
         )
         kind = getattr(result, "kind", kind)
         claim = Claim(task_id, kind, str(deed), version)
-        outcome = self.step(lambda core: self._receive(core, call.caller, claim, result))
+        staged = []
+
+        def stage(arrays):
+            staged.append(self.disk.blobs.stage(arrays))
+            return staged[-1].digest
+
+        outcome = self.step(lambda c: self._receive(c, call.caller, claim, result, stage), staged)
         if outcome is None:
             self.world.oracle.acknowledge(task_id, claim.fingerprint, self.disk)
         call.answer(outcome)
 
-    def _receive(self, core, caller, claim, result):
+    def _receive(self, core, caller, claim, result, stage):
         task, manifest = core.admit(caller, claim), core.state.manifest
         if task is None:
             return
@@ -248,13 +235,13 @@ class Server:
             return
         if task.kind is Kind.SUPPLY:
             validation.check_built(result, manifest)
-            self.world.supplied.add(digest := self._stage(result))
+            self.world.supplied.add(digest := stage(result))
             core.receive(caller, claim, digest)
             return
         if task.sum:
             offered = Layout.of(result.arrays)
             validation.check_layout(offered, masked_layout(task, offered, core.state, core.config))
-            core.receive(caller, claim, self._stage(result.arrays))
+            core.receive(caller, claim, stage(result.arrays))
             return
         try:
             if task.kind is Kind.EVALUATION:
@@ -271,7 +258,7 @@ class Server:
         if task.kind is Kind.EVALUATION:
             core.receive(caller, claim, score=result)
         else:
-            core.receive(caller, claim, self._stage(result))
+            core.receive(caller, claim, stage(result))
 
     def beat(self, processes):
         def renew(core):

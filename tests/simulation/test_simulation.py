@@ -18,6 +18,7 @@ from fl_server.core.federation import Federation
 from fl_server.core.records import Status, Task
 from fl_server.core.state import RunState
 from fl_server.core.training.rounds import Rounds
+from fl_server.stepping import Step, Stepper
 from tests.simulation.oracle import Broken
 from tests.simulation.scenario import Faults, make_scenario
 from tests.simulation.world import World, simulate
@@ -92,6 +93,22 @@ def acknowledge_without_storing(patch):
             (isinstance(record, Task) and record.status is Status.RECEIVED) or save(state, record)
         ),
     )
+
+
+def commit_before_publishing(patch):
+    apply = Stepper.apply
+
+    def hasty(stepper, steps, now, settle):
+        batch = apply(stepper, [Step(step.event) for step in steps], now, settle)
+
+        def store():
+            stored = batch.store()
+            stepper._blobs.publish([blob for step in steps for blob in step.staged])
+            return stored
+
+        return batch._replace(store=store)
+
+    patch(Stepper, "apply", hasty)
 
 
 def keep_the_candidate_whatever_the_verdict(patch):
@@ -180,6 +197,7 @@ def test_a_leak_from_masked_sums_is_caught(sabotage, monkeypatch):
     [
         (1, forget_that_updates_were_applied),
         (2, acknowledge_without_storing),
+        (2, commit_before_publishing),
         (3, keep_the_candidate_whatever_the_verdict),
         (3, write_only_the_first_model),
         (4, pool_late_moments),

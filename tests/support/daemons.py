@@ -19,6 +19,7 @@ from fl_lab.local.demo import CLASSES
 from fl_lab.results.history import as_record
 from fl_server.interface.stored import state_folder
 from fl_server.storage.ledger import Ledger
+from fl_server.store import store_of
 from tests.support.paths import ROOT, python_path
 
 BIN = Path(sys.executable).parent
@@ -56,7 +57,7 @@ def write_config(path, **tables):
 
 
 def history(folder):
-    with Ledger.reading(state_folder(folder)) as ledger:
+    with Ledger.reading(store_of(state_folder(folder))) as ledger:
         return [as_record(version) for version in ledger.versions()] if ledger else []
 
 

@@ -113,7 +113,7 @@ def new_folder(out: Path) -> Iterator[Path]:
             out.rmdir()
 
 
-def check_format(found: object, supported: int, path: Path) -> None:
+def check_format(found: object, supported: int, path: Path | str) -> None:
     """Raises a UserError unless a stored file has the format version that is supported."""
     if found != supported:
         raise UserError(

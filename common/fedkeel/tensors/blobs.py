@@ -117,14 +117,15 @@ class Blobs:
         self._reusable: set[str] = set()
         self._spares: list[Path] = []  # They have the names of staged files.
 
-    def open(self, digest: str) -> Blob:
+    def open(self, digest: str, recheck: bool = False) -> Blob:
         """Returns a blob, checked against its digest.
 
-        A file that this process wrote or has checked is hashed again only if it has changed.
+        A file that this process wrote or has checked is hashed again only if it has changed, or
+        with `recheck`.
         """
         path = self.folder / digest
         now = stamp(path)
-        blob = Blob(path, digest, known_whole=self._verified.get(digest) == now)
+        blob = Blob(path, digest, known_whole=not recheck and self._verified.get(digest) == now)
         self._verified[digest] = now
         return blob
 

@@ -13,6 +13,7 @@ import structlog
 
 from fl_server.monitoring.trackers.points import Ending, Tracker, points_of
 from fl_server.storage.ledger import Ledger
+from fl_server.store import store_of
 
 log = structlog.get_logger()
 
@@ -90,7 +91,7 @@ class Follower:
     def _send(self, is_last: bool) -> None:
         connection = self._connection
         # No tracker is called while the ledger is open, since a reader can make its writer wait.
-        with Ledger.reading(self._state) as ledger:
+        with Ledger.reading(store_of(self._state)) as ledger:
             if ledger is None:
                 return
             federation, settings, run = ledger.federation(), ledger.settings(), ledger.run()

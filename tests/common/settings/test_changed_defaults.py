@@ -11,6 +11,7 @@ from fl_lab.sweep import cells
 from fl_server.fleet.runs import RECORD, RunRecord, read_record, write_record
 from fl_server.storage.ledger import Ledger
 from fl_server.storage.resume import check_resume, stored_settings, with_stored_defaults
+from fl_server.store import store_of
 
 CIFAR_10 = ["airplane", "automobile", "bird", "cat", "deer"]
 CIFAR_10 += ["dog", "frog", "horse", "ship", "truck"]
@@ -73,7 +74,7 @@ def test_a_run_resumes_with_what_it_began_with_but_not_with_a_key_that_was_forgo
         ("set", config(training={"lr": 1})),
     ):
         (tmp_path / folder).mkdir()
-        with Ledger.writing(tmp_path / folder, stored_settings(settings), tls=False):
+        with Ledger.writing(store_of(tmp_path / folder), stored_settings(settings), tls=False):
             pass
     old, new, with_rate = (
         with_stored_defaults(tmp_path / f, config()) for f in ("old", "new", "set")

@@ -17,6 +17,7 @@ from torch.utils.data import IterableDataset
 import fl_client
 from fedkeel import App, UserError
 from fl_server.storage.ledger import Ledger
+from fl_server.store import store_of
 from tests.support.daemons import answer, complaint, fedkeel, history, succeeds
 from tests.support.in_process import InProcessRun
 from tests.support.paths import ROOT
@@ -212,7 +213,7 @@ def test_the_fine_tuning_example_sends_only_what_it_trains(images):
         "simulation.clients=2",
     )
     assert rows[-1]["test_loss"] != rows[0]["test_loss"]
-    with Ledger.reading(Path("run/server")) as ledger:
+    with Ledger.reading(store_of(Path("run/server"))) as ledger:
         versions = ledger.versions(0)
     (constants,) = {version.constants for version in versions}
     sizes = [Path("run/server/blobs", d).stat().st_size for d in (constants, versions[-1].weights)]

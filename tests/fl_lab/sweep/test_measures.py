@@ -13,6 +13,7 @@ from fl_lab.sweep.sweeper import Sweeper
 from fl_server.core.effects import Effects
 from fl_server.core.records import Run, Scores, Version
 from fl_server.storage.ledger import Ledger
+from fl_server.store import store_of
 from tests.support import toy
 from tests.support.paths import ROOT
 
@@ -20,7 +21,7 @@ from tests.support.paths import ROOT
 def result(folder, test, validated=(), **evaluation):
     """Returns the result of a run whose rounds have these metrics, and no loss."""
     config, folder = toy.config(evaluation=evaluation), Path(tempfile.mkdtemp(dir=folder))
-    with Ledger.writing(folder, cells.settings_of(config), tls=False) as ledger:
+    with Ledger.writing(store_of(folder), cells.settings_of(config), tls=False) as ledger:
         for number, metrics in enumerate(test, 1):
             version = Version(number, "w", "w")
             version.test = Scores(9, 9, None, metrics)

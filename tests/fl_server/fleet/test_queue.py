@@ -216,7 +216,7 @@ def test_a_run_that_cannot_start_or_go_on_fails_alone(daemons):
 RECORD = "fl_server.fleet.runs:write_record"
 KILLS = [
     (RECORD, "after", 1, "args[0].state == 'running'"),
-    ("fl_server.storage.ledger:Ledger._put", "after", 1),
+    ("fl_server.store.sqlite.rows:Rows.put", "after", 1),
     (RECORD, "before", 1, "args[0].state == 'finished'"),
     (RECORD, "after", 1, "args[0].state == 'finished'"),
     (RECORD, "before", 1, "args[0].state == 'running'"),

@@ -17,6 +17,7 @@ from fl_server.monitoring import trackers
 from fl_server.monitoring.trackers import Trackers, follower
 from fl_server.storage.ledger import Ledger
 from fl_server.storage.resume import stored_settings
+from fl_server.store import store_of
 from tests.support import toy
 from tests.support.daemons import complaint, wait_until, write_config
 
@@ -34,7 +35,7 @@ def serving(state, rounds=3):
     """Yields a function that stores a round as a server would, scored or waiting for its score."""
     state.mkdir(exist_ok=True)
     config = toy.config(rounds=rounds, training={"rates": {"fc.*": 2.0}})
-    with Ledger.writing(state, stored_settings(config), tls=False) as ledger:
+    with Ledger.writing(store_of(state), stored_settings(config), tls=False) as ledger:
         ledger.save(Effects(versions={0: Version(0, "w", "w")}))
 
         def store(number, scored=True):

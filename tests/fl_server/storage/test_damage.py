@@ -15,8 +15,9 @@ from safetensors.numpy import load_file
 from fedkeel.errors import UserError
 from fedkeel.process.disk import claim
 from fedkeel.protocol.tasks import Kind
-from fl_server.storage import database
 from fl_server.storage.ledger import Ledger
+from fl_server.store import store_of
+from fl_server.store.sqlite import database
 from tests.support.daemons import Daemons, answer, complaint, contents, history, invoke
 from tests.support.raw import Raw
 from tests.support.story import Story
@@ -70,18 +71,18 @@ def sql(state, *statements):
 
 
 def everything(state):
-    with Ledger.reading(state) as ledger:
+    with Ledger.reading(store_of(state)) as ledger:
         found = ledger.snapshot()
         rest = ledger.federation(), ledger.settings(), found.run, found.manifest, found.clients
         return (*rest, sorted(found.tasks, key=lambda task: task.id)), [*found.versions]
 
 
 def open_as_a_server_does(state):
-    with Ledger.reading(state) as ledger:
+    with Ledger.reading(store_of(state)) as ledger:
         if ledger is None:
             raise UserError("no ledger")
         settings = ledger.settings()
-    with Ledger.writing(state, settings, False):
+    with Ledger.writing(store_of(state), settings, False):
         pass
 
 
@@ -215,10 +216,10 @@ def test_a_ledger_that_lost_its_last_commits_reuses_no_task_id(daemons, state):
 
 
 def test_a_finished_deterministic_run_rolls_back_only_if_its_model_is_lost(state, tmp_path):
-    with Ledger.reading(state) as ledger:
+    with Ledger.reading(store_of(state)) as ledger:
         settings = ledger.settings() | {"rounds": ROUNDS}
     settings["round"]["deterministic"] = True
-    with Ledger.writing(state, settings, False):
+    with Ledger.writing(store_of(state), settings, False):
         pass
     assert "the last round is committed" in complaint("rollback", state, 11)
     sql(state, *(f"DELETE FROM versions{copy} WHERE key = 12" for copy in ("", "_copies")))

@@ -7,7 +7,8 @@ from contextlib import closing
 from fedkeel.protocol.tasks import Kind
 from fl_server.core.effects import Effects
 from fl_server.core.records import Client, Lane, Status, Task
-from fl_server.storage.ledger import LEDGER, Ledger
+from fl_server.storage.ledger import Ledger
+from fl_server.store import store_of
 
 
 def test_lanes_and_statuses_keep_their_stored_values():
@@ -20,9 +21,9 @@ def test_lanes_and_statuses_keep_their_stored_values():
 
 def test_an_evaluation_task_is_stored_in_the_lane_review_and_read_back(tmp_path):
     task = Task(1, "a", Kind.EVALUATION, Lane.EVALUATION, 0, [], 5)
-    with Ledger.writing(tmp_path, {}, tls=False) as ledger:
+    with Ledger.writing(store_of(tmp_path), {}, tls=False) as ledger:
         ledger.save(Effects(clients={"a": Client("a", 1, 5, 5)}, tasks={1: task}))
         assert ledger.snapshot().tasks == [task]
-    with closing(sqlite3.connect(tmp_path / LEDGER)) as db:
+    with closing(sqlite3.connect(tmp_path / "ledger.sqlite")) as db:
         (row,) = db.execute("SELECT record FROM tasks").fetchone()
     assert json.loads(row)["lane"] == "review"

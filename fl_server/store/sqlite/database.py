@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from fedkeel.errors import UserError
+from fl_server.store.interface import StoreFailure, damaged
 
 _BUSY_S = 30
 # The starts of the names of file systems that several hosts, or a host and its guest, may share.
@@ -16,10 +16,6 @@ _SHARED = (
     "ceph", "gluster", "lustre", "gpfs", "beegfs", "panfs", "wekafs", "gfs", "ocfs",
     "fuse", "macfuse", "osxfuse",
 )  # fmt: skip
-
-
-class DiskFailure(UserError):
-    """A file's disk, lock or permissions are at fault, and not its content."""
 
 
 def on_network(folder: Path) -> bool:
@@ -39,11 +35,6 @@ def is_damage(error: sqlite3.DatabaseError) -> bool:
     return code in (*content, sqlite3.SQLITE_ERROR)
 
 
-def damaged(path: Path, what: object) -> UserError:
-    """Returns the error for a file that cannot be repaired."""
-    return UserError(f"{path}: {what}; restore the state folder from a backup")
-
-
 @contextmanager
 def explained(path: Path) -> Iterator[None]:
     """Turns SQLite's errors into a UserError that says what to do."""
@@ -55,7 +46,7 @@ def explained(path: Path) -> Iterator[None]:
         if is_damage(error) or not isinstance(error, sqlite3.OperationalError):
             raise damaged(path, error) from None
         remedy = "check the disk's free space and the folder's permissions, and run again"
-        raise DiskFailure(f"{path}: {error}; {remedy}") from None
+        raise StoreFailure(f"{path}: {error}; {remedy}") from None
 
 
 def _connect(path: Path, mode: str) -> sqlite3.Connection:

@@ -1,7 +1,7 @@
-"""The ledger's tables, with checksums and second copies, so that damage is noticed and repaired.
+"""The store's tables, with checksums and second copies, so that damage is noticed and repaired.
 
 SQLite does not check what a row holds, so each has a checksum of its table, key and content. A
-row that the run depends on is stored a second time, in the table's `_copies`. Format 1 had neither.
+vital row is stored a second time, in the table's `_copies`. Format 1 had neither.
 """
 
 import sqlite3
@@ -9,11 +9,10 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from fl_server.storage.database import is_damage
+from fl_server.store.interface import TABLES, Key, Reader, Row
+from fl_server.store.sqlite.database import is_damage
 
-Key = str | int
-
-_KEYS = {"meta": "TEXT", "clients": "TEXT", "tasks": "INTEGER", "versions": "INTEGER"}
+_UNCHECKED_FORMAT = 1
 _COPIES = "_copies"
 
 
@@ -21,33 +20,35 @@ def _checksum(table: str, key: Key, record: bytes) -> int:
     return zlib.crc32(record, zlib.crc32(f"{table}/{key}/".encode()))
 
 
-class Rows:
-    """Reads and writes rows by table and key. `checked` is False for a ledger of format 1."""
-
-    def __init__(self, db: sqlite3.Connection, checked: bool) -> None:
+class Rows(Reader):
+    def __init__(self, db: sqlite3.Connection) -> None:
         self._db = db
-        self._checked = checked
-        self.damage: set[str] = set()  # What reading has come across so far, in words.
+        self.format = self._header("user_version")
+        self.damage = set()
+
+    def _header(self, field: str) -> int:
+        return int(self._db.execute(f"PRAGMA {field}").fetchone()[0])
+
+    @property
+    def _checked(self) -> bool:
+        return self.format != _UNCHECKED_FORMAT
 
     def create(self) -> None:
-        for table, kind in _KEYS.items():
+        for table, key_type in TABLES.items():
+            kind = "INTEGER" if key_type is int else "TEXT"
             for name in (table, table + _COPIES):
                 self._db.execute(
                     f"CREATE TABLE {name} (key {kind} PRIMARY KEY, record NOT NULL, checksum)"
                 )
 
-    def put(self, table: str, key: Key, record: str | bytes, twice: bool = True) -> None:
-        """Writes a row, and its second copy unless `twice` is False."""
-        row = key, record, _checksum(table, key, _as_bytes(record))
-        self._db.execute(f"INSERT OR REPLACE INTO {table} VALUES (?, ?, ?)", row)
-        if twice:
-            self._db.execute(f"INSERT OR REPLACE INTO {table}{_COPIES} VALUES (?, ?, ?)", row)
-        else:
-            self._db.execute(f"DELETE FROM {table}{_COPIES} WHERE key = ?", (key,))
-
-    def delete(self, table: str, key: Key) -> None:
-        for name in (table, table + _COPIES):
-            self._db.execute(f"DELETE FROM {name} WHERE key = ?", (key,))
+    def put(self, row: Row) -> None:
+        table, key, record, vital = row
+        values = record and (key, record, _checksum(table, key, _as_bytes(record)))
+        for name, is_kept in ((table, True), (table + _COPIES, vital)):
+            if values and is_kept:
+                self._db.execute(f"INSERT OR REPLACE INTO {name} VALUES (?, ?, ?)", values)
+            else:
+                self._db.execute(f"DELETE FROM {name} WHERE key = ?", (key,))
 
     def get(self, table: str, key: Key) -> bytes | None:
         """Returns a row, from its copy if need be, or None if there is no sound one."""
@@ -62,7 +63,6 @@ class Rows:
         return copy.get(key)
 
     def all(self, table: str) -> dict[Key, bytes]:
-        """Returns every sound row of a table whose rows are all stored twice."""
         first = self._select(table)
         copies = self._select(table, _COPIES) if self._checked else first
         if first != copies:
@@ -70,13 +70,11 @@ class Rows:
         return copies | first
 
     def check(self) -> None:
-        """Looks for damage that reading the records does not come across."""
         with self._noting("the file's structure is damaged"):
             if self._db.execute("PRAGMA integrity_check(1)").fetchone() != (b"ok",):
                 self.damage.add("the file's structure is damaged")
-        self.all("meta")
-        if self._checked:
-            self._select("versions", _COPIES)
+        for table in TABLES if self._checked else ():
+            self._select(table, _COPIES)
 
     def _select(self, table: str, suffix: str = "", where: str = "", *key: Key) -> dict[Key, bytes]:
         """Returns the matching rows whose checksums hold, and notes the others as damage."""
