@@ -17,7 +17,11 @@ from tests.support.daemons import SERVER, answer, free_address, wait_until
 KILLS = [
     ("pathlib:Path.replace", "before", 1, "args[1].name == 'fleet.json'"),
     ("pathlib:Path.replace", "before", 1, "args[1].name == 'run-record.json'"),
-    ("fl_server.store.sqlite.rows:Rows.put", "after", 3),  # While the ledger is converted.
+    # Each step of converting the ledger: a new epoch, a draft, and copying the draft back.
+    ("fl_server.store.sqlite:_Writer.replace", "before"),
+    ("fl_server.store.sqlite.rows:Rows.put", "after", 3),
+    ("fl_server.store.sqlite:_Writer.commit", "after"),
+    ("pathlib:Path.unlink", "before", 2, "args[0].name == '.ledger.sqlite.draft'"),
 ]
 
 

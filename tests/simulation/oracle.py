@@ -58,8 +58,9 @@ class Oracle:
             row = disk.tasks.get(task)
             if not (row and row.status is Status.RECEIVED and row.fingerprint == fingerprint):
                 raise Broken(2, f"task {task} was acknowledged, and the disk has {row}")
-            if row.digest and row.digest not in blobs:
-                raise Broken(2, f"the result of task {task} is gone")
+        for row in disk.tasks.values():
+            if row.status is Status.RECEIVED and row.digest and row.digest not in blobs:
+                raise Broken(2, f"the result of task {row.id} is gone")
         needed = [
             digest for row in disk.tasks.values() if row.status in MOVES for digest in row.bundles
         ]
