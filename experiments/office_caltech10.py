@@ -57,7 +57,8 @@ def by_domain(data: Path, out: Path, case: str, seed: int) -> list[float]:
 def left_out(data: Path, out: Path, case: str, seed: int) -> list[float]:
     """Returns the accuracy on the left-out domain, before and after `adapt`."""
     norm, others = ADAPTED[case], tuple(domain for domain in DOMAINS if domain != LEFT_OUT)
-    settings = "defaults=1", "training.lr=0.005", f"method.norm={norm}", f"seed={seed}"
+    as_in_the_paper = "method.hbn.first_share=0.5", "method.hbn.start_from_data=false"
+    settings = *as_in_the_paper, "training.lr=0.005", f"method.norm={norm}", f"seed={seed}"
     folder = train(data, out, others, f"{case}-{seed}", *settings)
     before, after = folder / "before.safetensors", folder / "after.safetensors"
     # FedBN starts from the average of the other domains' own layers.

@@ -30,11 +30,11 @@ def _for_stale_updates(config: Config) -> Iterator[str]:
             'the server makes that worse; use preset = "asynchronous"'
         )
     elif not config.tempers_stale_updates:
-        yield "advice: with this round.in_flight nearly every update is stale; use defaults = 2"
+        yield "advice: with this round.in_flight most updates are stale; set round.temper_stale"
 
 
 def _for_a_pretrained_model(config: Config) -> Iterator[str]:
     if config.method.norm == "fedwon-hbn":
         yield 'advice: fedwon-hbn changes what pretrained convolutions compute; use the norm "hbn"'
-    if config.defaults < 2 and "first_share" not in config.norm.model_fields_set:
-        yield "advice: a batch share of 0.5 harms a pretrained model; use defaults = 2"
+    if (getattr(config.norm, "first_share", None) or 0) >= 0.5:
+        yield "advice: so large a batch share harms a pretrained model; set first_share = 0.01"

@@ -2,62 +2,30 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
-from functools import reduce
+from collections.abc import Iterator, Sequence
 from importlib.metadata import version
-from operator import getitem
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
 from fedkeel.errors import UserError
-from fedkeel.privacy.settings import Privacy
+from fedkeel.methods.catalogue import KINDS
 from fedkeel.process.disk import reading_json, write_json
 from fedkeel.protocol.tasks import ACCURACY
-from fedkeel.settings.config import NEWEST_DEFAULTS, Config
+from fedkeel.settings.config import Config
 from fedkeel.settings.config_file import from_stored
-from fedkeel.settings.directions import direction_of
-from fedkeel.settings.earlier import earlier_values
 from fedkeel.settings.evaluation import Evaluation
 from fedkeel.settings.model import ENCODING_KEYS
 from fedkeel.settings.presets import is_cifar
 from fl_lab.local.plan import Plan, make_plan
 from fl_lab.results import history
-from fl_lab.sweep.grid import Values, config_of
-from fl_server.interface.local import committed_rounds, stored_settings
-from fl_server.interface.stored import Criterion, Version, read_settings
+from fl_server.interface.local import stored_settings
+from fl_server.interface.stored import Criterion, Version
 
 FORMAT = 1
-_SWEEP_FORMAT = 2
 RESULTS, RUNS = "results", "runs"
 TEST_LOSS = "test loss"
-_SWEEP_FILE = "sweep.json"
-# The settings that Fedkeel 0.1 lacked, each with the value that changes nothing. Keys name stored
-# folders, so at that value a setting is left out of them.
-_ADDED_SETTINGS: dict[str, Any] = {
-    "defaults": 1,
-    "limits.statistics_ratio": 20,
-    "round.weighting": "samples",
-    "serving": {"personal": False, "steps": 0},
-    **{f"model.{key}": None for key in ENCODING_KEYS},
-    **{f"model.{key}": None for key in ("task", "label_mean", "label_std")},
-    "model.frozen": "sent",
-    "evaluation.best": None,
-    "evaluation.direction": None,
-    "evaluation.metrics": [],
-    "evaluation.validation": False,
-    "privacy": Privacy().model_dump(mode="json"),
-    "training.accumulate": 1,
-    "training.class_weights": None,
-    "training.compile": False,
-    "training.label_smoothing": 0,
-    "training.optimiser": "sgd",
-    "training.rates": [],
-    "training.schedule": "exponential",
-    "training.step_decay": 0.1,
-    "training.step_rounds": None,
-    "training.warmup": 0,
-}
+_KEY_LENGTH = 12
 
 
 class Cell(NamedTuple):
@@ -73,42 +41,32 @@ def settings_of(config: Config) -> dict[str, Any]:
     settings = stored_settings(config)
     if config.model.label:  # Unset, a table's scaling comes from its data, not from a default.
         settings["model"] |= {"mean": config.model.mean, "std": config.model.std}
-    if _leaves_first_share_to_the_model(config):
-        del settings["method"][config.method.norm]["first_share"]
     return settings
 
 
-def _leaves_first_share_to_the_model(config: Config) -> bool:
-    """Whether HBN's first share is unset, and so depends on whether the model is pretrained."""
-    norm = config.norm
-    is_unset = hasattr(norm, "first_share") and "first_share" not in norm.model_fields_set
-    return config.defaults >= 2 and is_unset
-
-
 def key_of(settings: dict[str, Any], data: str) -> str:
-    """Returns a cell's key: a digest of its settings and data.
-
-    The settings pass through Config, so one that was added since a result was stored has its
-    default.
-    """
+    """Returns a cell's key: a digest of its data, and of the settings that are not at defaults."""
     config = from_stored(settings, "a result")
-    identity = config.model_dump(exclude={"simulation": {"processes"}})
-    if (best := config.evaluation.best) and config.evaluation.direction == direction_of(best):
-        identity["evaluation"]["direction"] = None
-    # The way that frozen tensors travel changes no result, and the data's digest has the splits.
-    if config.model.frozen == "auto":
-        identity["model"]["frozen"] = "sent"
-    identity["evaluation"]["validation"] = bool(config.evaluation.validation)
+    # These change no result: the rate is resolved, and the data's digest covers the splits.
+    neutral: dict[str, Any] = {"training.scale_lr": True, "simulation.processes": None}
+    neutral |= {"evaluation.validation": config.evaluation.validation or None}
+    if not config.round.in_flight:
+        neutral["round.temper_stale"] = True
+    if config.model.frozen == "sent":
+        neutral["model.frozen"] = "auto"
+    methods = dict.fromkeys((*KINDS, *config.chosen), True)
+    identity = config.with_values(neutral).model_dump(
+        include=dict.fromkeys(Config.model_fields, True) | {"method": methods},
+        exclude_defaults=True,
+    )
     # The first pattern that matches wins, so their order counts. Sorting keys would lose it.
-    identity["training"]["rates"] = [*config.training.rates.items()]
-    for key, neutral in _ADDED_SETTINGS.items():
-        *tables, leaf = key.split(".")
-        table = reduce(getitem, tables, identity)
-        if table[leaf] == neutral:
-            del table[leaf]
-    if _leaves_first_share_to_the_model(config):
-        identity["method"][config.method.norm]["first_share"] = None
-    return hashlib.sha256(json.dumps([identity, data], sort_keys=True).encode()).hexdigest()[:16]
+    text = json.dumps([_without_empty(identity), [*config.training.rates], data], sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:_KEY_LENGTH]
+
+
+def _without_empty(tree: dict[str, Any]) -> dict[str, Any]:
+    inner = {k: _without_empty(v) if isinstance(v, dict) else v for k, v in tree.items()}
+    return {key: value for key, value in inner.items() if value != {}}
 
 
 def digest_of(plan: Plan) -> str:
@@ -228,52 +186,13 @@ def store(out: Path, key: str, result: Result) -> None:
     write_json(out / RESULTS / f"{key}.json", FORMAT, result._asdict())
 
 
-class Kept(NamedTuple):
-    """The defaults that a sweep began with, which hold for all of its cells."""
-
-    defaults: int = NEWEST_DEFAULTS
-    earlier: bool = False  # It began with the values of `earlier_values`.
-
-    def config_of(self, values: Values) -> Config:
-        kept = {} if self.defaults == NEWEST_DEFAULTS else {"defaults": self.defaults}
-        config = config_of(kept | values)
-        return config.with_values(earlier_values(config)) if self.earlier else config
-
-    def __str__(self) -> str:
-        return f"defaults = {self.defaults}" + " as an earlier release had it" * self.earlier
-
-
-def kept_defaults(out: Path) -> Kept:
-    """Returns the defaults that the sweep in `out` began with.
-
-    Call it before any cell runs, with the folder locked: it stores the answer for later.
-    """
-    path = out / _SWEEP_FILE
-    if not path.exists():
-        kept = Kept(1, earlier=True) if _begun_by_first_release(out) else Kept()
-        write_json(path, _SWEEP_FORMAT, kept._asdict())
-    complaint = "is damaged; restore it, or choose another --out"
-    with reading_json(path, _SWEEP_FORMAT, complaint, older=[1]) as content:
-        return Kept(content["defaults"], content["format"] == 1 or content["earlier"])
-
-
-def _begun_by_first_release(out: Path) -> bool:
-    """Returns whether Fedkeel 0.1, which stored no `defaults`, began the sweep in this folder.
-
-    Results of several releases together were copied in, and say nothing of how the sweep began.
-    """
-    results = stored(out).values()
-    if results and all("defaults" not in result.settings for result in results):
-        return True
-    servers = (out / RUNS).glob(f"*/{history.SERVER}")
-    return any("defaults" not in read_settings(s) for s in servers if committed_rounds(s))
+def result_files(out: Path) -> Iterator[tuple[Path, Result]]:
+    for path in (out / RESULTS).glob("[0-9a-f]" * _KEY_LENGTH + "*.json"):
+        with reading_json(path, FORMAT, "is damaged; delete it, and run again") as content:
+            result = Result(**{name: content[name] for name in Result._fields if name in content})
+        yield path, result
 
 
 def stored(out: Path) -> dict[str, Result]:
     """Returns the results in a sweep's folder, by their cells' keys."""
-    found = {}
-    for path in (out / RESULTS).glob("[0-9a-f]" * 16 + ".json"):
-        with reading_json(path, FORMAT, "is damaged; delete it, and run again") as content:
-            result = Result(**{name: content[name] for name in Result._fields if name in content})
-            found[key_of(result.settings, result.data)] = result
-    return found
+    return {key_of(result.settings, result.data): result for _, result in result_files(out)}

@@ -10,9 +10,10 @@ from pathlib import Path
 
 from fedkeel.errors import UserError
 from fedkeel.process.disk import claim
-from fl_lab.sweep import cells
+from fedkeel.settings.earlier import with_earlier_defaults
+from fl_lab.sweep import cells, migration
 from fl_lab.sweep.cells import RUNS, Cell, Result
-from fl_lab.sweep.grid import RATE, Row, Sweep, Values
+from fl_lab.sweep.grid import RATE, Row, Sweep, Values, config_of
 from fl_lab.sweep.pools import Submit, arguments_for
 from fl_lab.sweep.progress import showing
 from fl_lab.sweep.tables import Line, Outcome, failures, score_text, write_tables
@@ -39,7 +40,7 @@ class Sweeper:
     _cells: cells.Cells = field(default_factory=cells.Cells)
     _cell_cache: dict[str, Cell | str] = field(default_factory=dict)
     _outcomes: dict[str, Result | str] = field(default_factory=dict)  # Text says why it failed.
-    _kept: cells.Kept = field(default_factory=cells.Kept)
+    _earlier: int | None = None  # The defaults of the earlier release that began the sweep.
 
     def run(self, pool: AbstractContextManager[Submit] | None) -> list[Line]:
         """Runs the sweep, and returns its lines. With no pool, it only writes the tables."""
@@ -50,13 +51,14 @@ class Sweeper:
         with claim(self.out):
             self._outcomes.update(cells.stored(self.out))
             # A sweep goes on under the defaults that it began with, so its cells stay comparable.
-            if (kept := cells.kept_defaults(self.out)) != self._kept:
-                self._kept, self._cell_cache = kept, {}
+            if earlier := migration.earlier_defaults(self.out):
+                self._earlier, self._cell_cache = earlier, {}
                 print(
-                    f"note: {self.out} was begun with {kept}, which holds "
-                    "where the file sets none; choose another --out for the newest",
+                    f"note: an earlier release began {self.out}, and its defaults hold where the "
+                    "file sets none; choose another --out for today's",
                     file=sys.stderr,
                 )
+            migration.rename_finished(self.out)
             if pool:
                 for refusal in failures(self._write_tables()):
                     print(f"warning: {refusal}", file=sys.stderr)
@@ -78,7 +80,10 @@ class Sweeper:
         """Returns the cell with these settings, or the reason why it cannot run."""
         if (text := repr(values)) not in self._cell_cache:
             try:
-                self._cell_cache[text] = self._cells.of(self._kept.config_of(values))
+                config = config_of(values)
+                if self._earlier:
+                    config = with_earlier_defaults(config, self._earlier)
+                self._cell_cache[text] = self._cells.of(config)
             except (UserError, OSError) as error:
                 self._cell_cache[text] = str(error)
         return self._cell_cache[text]
@@ -121,6 +126,7 @@ class Sweeper:
         for name, values in named:
             if isinstance(cell := self._cell(values), Cell) and cell.key not in self._outcomes:
                 waiting[cell.key] = f"{name}, seed {cell.config.seed}", cell
+        migration.rename_unfinished(self.out, (cell for _, cell in waiting.values()))
         rounds = {self.out / RUNS / key: cell.config.rounds for key, (_, cell) in waiting.items()}
         with showing(label, rounds, later) as progress:
             running = {

@@ -117,10 +117,9 @@ class Aggregation:
         model = dict(self._read(job.upload.digest))
         fixed = self._take_fixed(model)
         # These lie among the weights, so that the constants stay those that clients can build.
-        if self._config.defaults >= 2:
-            for name, array in self._config.norm.adjust_first_weights(model).items():
-                if entry := self._manifest.entries.get(name):
-                    model[name] = _finite(name, array, entry.spec.dtype)
+        for name, array in self._config.norm.adjust_first_weights(model).items():
+            if entry := self._manifest.entries.get(name):
+                model[name] = _finite(name, array, entry.spec.dtype)
         model = self._widened(model)
         trained = self._trained(model)
         rule_state = self._config.rule.init(trained)

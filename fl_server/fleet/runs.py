@@ -18,15 +18,14 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from fedkeel.errors import UserError, nearest
-from fedkeel.methods.norms.hbn import Hbn
 from fedkeel.process.disk import make_folder, reading_json, sync_folder, write_json
 from fedkeel.settings.config import Config
-from fedkeel.settings.config_file import from_stored, validate
-from fedkeel.settings.earlier import earlier_values, with_earlier_direction
+from fedkeel.settings.config_file import validate
+from fedkeel.settings.earlier import with_earlier_defaults, with_earlier_direction
 from fl_server.core.federation import Federation
 from fl_server.storage.ledger import BLOBS, LEDGER, Ledger
 from fl_server.storage.recovery import stored_core
-from fl_server.storage.resume import resolved_settings
+from fl_server.storage.resume import began_with, resolved_settings
 
 FORMAT = 2
 _UNRESOLVED_FORMAT = 1  # It holds only the settings that were set.
@@ -72,7 +71,7 @@ class RunRecord:
 
     def config(self) -> Config:
         source = f"the settings of run {self.name!r}"
-        return self._with_weights(_shortened(validate(self.settings, source), source))
+        return self._with_weights(validate(self.settings, source))
 
     def resolved(self, config: Config) -> "RunRecord":
         """Returns this record with the settings of `config`, and the defaults that it has now."""
@@ -102,11 +101,13 @@ def read_record(folder: Path) -> RunRecord:
 
 def _migrated(record: RunRecord) -> RunRecord:
     """Fills in the defaults that a record of format 1 was submitted under."""
+    tree = dict(with_earlier_direction(record.settings))
+    defaults = tree.pop("defaults", 2)
     try:
-        config = validate(with_earlier_direction(record.settings), "")
+        config = validate(tree, "")
     except UserError:  # A method may be missing here. `config` says so, where that matters.
         return record
-    return record.resolved(config.with_values(earlier_values(record._with_weights(config))))
+    return record.resolved(with_earlier_defaults(record._with_weights(config), defaults))
 
 
 def update(record: RunRecord, **changes: Any) -> RunRecord:
@@ -120,28 +121,6 @@ def ending(core: Federation, stop_ordered: bool) -> State:
     is_early = core.state.last_round < core.config.rounds
     by_operator = stop_ordered or core.config.evaluation.patience is None
     return State.STOPPED if is_early and by_operator else State.FINISHED
-
-
-def _shortened(full: Config, source: str) -> Config:
-    """Returns the settings with their defaults unset, if that leaves their meaning alone.
-
-    Clients are sent every key that is set, and an older one refuses a key that it does not know.
-    """
-    tree = full.model_dump(mode="json", exclude_defaults=True)
-    tree["evaluation"] = tree.get("evaluation", {}) | {"average": full.average}
-    tree["method"] = {key: value for key, value in tree.get("method", {}).items() if value}
-    short = validate(tree, source)
-    return short if resolved_settings(short) == resolved_settings(full) else full
-
-
-def _settings_of(ledger: Ledger, source: str) -> dict[str, Any]:
-    """Returns a ledger's settings as a record holds them."""
-    config = from_stored(ledger.settings(), source)
-    settings = resolved_settings(config)
-    norm = settings["method"][config.method.norm]
-    if norm.get("first_share") == Hbn().first_share:  # A ledger has it even if it was unset.
-        del norm["first_share"]
-    return settings
 
 
 def _numbered(folder: Path) -> int:
@@ -167,10 +146,8 @@ class Runs:
         with Ledger.reading(self._state) as ledger:
             if ledger is None:
                 return None
-            core, settings = (
-                stored_core(ledger, self._state),
-                _settings_of(ledger, str(self._state)),
-            )
+            core = stored_core(ledger, self._state)
+            settings = resolved_settings(began_with(ledger.settings(), str(self._state)))
         return RunRecord(
             self._state,
             FIRST,

@@ -15,6 +15,7 @@ from fl_server.core.scoring.criterion import Criterion
 from fl_server.identity.authority import Authority
 from fl_server.storage.first_weights import read_first_weights
 from fl_server.storage.ledger import LEDGER, Ledger
+from fl_server.storage.resume import began_with as began_with
 from fl_server.storage.resume import check_resume as check_resume
 from fl_server.storage.resume import stored_settings as stored_settings
 from fl_server.storage.resume import with_stored_defaults as with_stored_defaults

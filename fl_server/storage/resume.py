@@ -11,7 +11,7 @@ from fedkeel.errors import UserError
 from fedkeel.methods.catalogue import KINDS
 from fedkeel.settings.config import Config
 from fedkeel.settings.config_file import from_stored
-from fedkeel.settings.earlier import earlier_values
+from fedkeel.settings.earlier import CHANGED_KEYS, is_earlier
 from fedkeel.settings.model import HIGH_BYTE
 from fl_server.storage.ledger import BLOBS, LEDGER, Ledger
 
@@ -31,14 +31,13 @@ _NEVER_FREE = ("round.deterministic", "round.barrier", "evaluation.validation")
 # In deterministic mode these decide the weights too.
 _DECISIVE = ("round.clients", "round.weighting", "limits.")
 # Changes to these keys are reported first, since the defaults of other keys follow from them.
-_CAUSES = {f"method.{kind}": 0 for kind in KINDS} | {"defaults": 1}
+_CAUSES = {f"method.{kind}": 0 for kind in KINDS}
 
 
 def resolved_settings(config: Config) -> dict[str, Any]:
     """Returns the settings with every default filled in, and no paths.
 
-    What depends on whether the model is pretrained stays unset: HBN's first share, and the rate of
-    an app's model.
+    The rate of an app's model stays unset, since it depends on whether that is pretrained.
     """
     settings = config.model_dump(mode="json")
     lr = None if config.lr_follows_model else config.lr
@@ -53,15 +52,12 @@ def resolved_settings(config: Config) -> dict[str, Any]:
     settings["method"] = {kind: settings["method"][kind] for kind in KINDS} | {
         name: method.model_dump(mode="json") for name, method in config.chosen.items()
     }
-    if "first_share" not in config.norm.model_fields_set:
-        settings["method"][config.method.norm].pop("first_share", None)
     return settings
 
 
 def stored_settings(config: Config) -> dict[str, Any]:
     """Returns the settings as the ledger keeps them. `model.weights` is its file's SHA-256."""
     settings = resolved_settings(config)
-    settings["method"][config.method.norm] = config.norm.model_dump(mode="json")
     if config.model.weights:
         with open(config.model.weights, "rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
@@ -93,23 +89,33 @@ def check_unused(folder: Path) -> None:
         raise UserError(f"{folder} holds a client's state; give the server a folder of its own")
 
 
+def began_with(settings: dict[str, Any], source: str) -> Config:
+    """Returns the settings that a ledger holds."""
+    config = from_stored(settings, source)
+    has_half = getattr(config.norm, "first_share", None) == 0.5
+    if is_earlier(settings) and settings.get("defaults") == 2 and has_half:
+        # That release stored this value for an unset share too.
+        return config.with_values({f"method.{config.method.norm}.first_share": None})
+    return config
+
+
 def with_stored_defaults(folder: Path, config: Config) -> Config:
     """Returns the settings with the defaults that the folder's run began with."""
     with Ledger.reading(folder) as ledger:
         if ledger is None:
             return config
-        stored = from_stored(ledger.settings(), str(folder))
-    config = config.with_defaults_of(stored)
-    began_with = dict(_flat(stored.model_dump()))
-    kept = {key: value for key, value in earlier_values(config).items() if value == began_with[key]}
+        stored = began_with(ledger.settings(), str(folder))
+    left_out = (key for key in (*CHANGED_KEYS, "privacy.participations") if not config.sets(key))
+    kept = {k: stored.value_of(k) for k in left_out if stored.value_of(k) != config.value_of(k)}
     if kept:
         log.info("this run keeps the settings that it began with", kept=kept)
     return config.with_values(kept)
 
 
 def _spells_out(key: str, value: Any) -> bool:
-    """Whether a value only states how a run without that key has been reading its data."""
-    return key == "model.classes" or (key, value) == ("model.pixel_range", HIGH_BYTE)
+    """Whether a value only states what a run without that key has been doing."""
+    leaf = key.rpartition(".")[2]
+    return leaf == "classes" or (leaf, value) in (("pixel_range", HIGH_BYTE), ("first_share", 0.5))
 
 
 def check_resume(folder: Path, config: Config) -> None:
@@ -120,7 +126,7 @@ def check_resume(folder: Path, config: Config) -> None:
             return
         run, joined = ledger.run(), bool(ledger.clients())
         # Through Config, so that a key added since the ledger was made has its default.
-        before = dict(_flat(from_stored(ledger.settings(), str(folder)).model_dump(mode="json")))
+        before = dict(_flat(began_with(ledger.settings(), str(folder)).model_dump(mode="json")))
     fixed = _NEVER_FREE + (_DECISIVE if config.round.deterministic and run.started else ())
     now = sorted(_flat(stored_settings(config)), key=lambda item: _CAUSES.get(item[0], 2))
     for key, value in now:

@@ -54,10 +54,15 @@ def test_a_run_keeps_an_identifier_and_its_frozen_tensors_and_a_sweep_its_cells(
     score = json.loads(answer("evaluate", export, stored / "sites/north", "--json", "--app", app))
     assert score["loss"] == pytest.approx(history(stored / "run")[-1]["test_loss"], rel=1e-5)
 
-    table = (stored / "new-sweep/table.csv").read_text()
-    today.fedkeel(*sweep).finish()
-    assert (stored / "new-sweep/table.csv").read_text() == table
-    assert len([*(stored / "new-sweep/results").iterdir()]) == 2
+    # One cell has lost its result, as if the sweep was killed just before that was written.
+    before = {file: json.loads(file.read_text()) for file in stored.glob("new-sweep/results/*")}
+    min(before).unlink()
+    again = today.fedkeel(*sweep)
+    again.finish()
+    assert again.output.count("seed 1") == 1
+    after = [json.loads(file.read_text()) for file in stored.glob("new-sweep/results/*")]
+    assert {each["weights"] for each in after} == {each["weights"] for each in before.values()}
+    assert len([*stored.glob("new-sweep/runs/*")]) == 2
 
 
 def test_a_queue_is_backed_up_and_restored_and_then_run(stored, today, last):

@@ -59,4 +59,4 @@ def test_a_folder_is_taken_over_despite_kills_and_released_clients_go_on(
     assert "trained client=north round=5" not in devices[0].output, "its update was stored"
     assert all(device.running for device in devices)
     assert json.loads((state / "fleet.json").read_text())["devices"]["west"]["blocked"]
-    assert Runs(state).first().config().defaults == 1
+    assert Runs(state).first().config().norm.start_from_data is False

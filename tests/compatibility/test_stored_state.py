@@ -136,22 +136,18 @@ def test_a_sweep_keeps_its_finished_cell_and_runs_the_other(stored, today):
         with (stored / "sweep/table.csv").open(newline="") as file:
             return list(csv.DictReader(file))
 
-    (result,), (run,), before = (
-        (stored / "sweep/results").iterdir(),
-        (stored / "sweep/runs").iterdir(),
-        table(),
-    )
+    (result,), before = (stored / "sweep/results").iterdir(), table()
     weights = json.loads(result.read_text())["weights"]
     sweep = today.fedkeel("sweep", stored / "sweep.toml", "--out", stored / "sweep")
     sweep.finish()
     assert "second, seed 1" in sweep.output
-    assert "was begun with defaults = 1" in sweep.output
+    assert "an earlier release began" in sweep.output
     assert "first, seed 1" not in sweep.output, "a finished cell was run again"
     assert len(list((stored / "sweep/results").iterdir())) == 2
     assert json.loads((stored / "sweep/sweep.json").read_text())["defaults"] == 1
     first, _ = table()
-    assert_holds([first], before)
-    assert history(run)[-1]["weights"] == weights
+    assert_holds([first], before, before[0].keys() - {"runs"})
+    assert history(stored / "sweep" / first["runs"])[-1]["weights"] == weights
 
 
 def evaluate(stored, export):

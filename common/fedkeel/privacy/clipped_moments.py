@@ -28,7 +28,7 @@ class ClippedMoments:
             self._centres[layer] = own[0].astype(float), own[1].astype(float) + 1e-5
         share = getattr(norm, "share", "batch")
         self._fixed_share = {"global": 0.0, "fixed": 0.5, "batch": 1.0}.get(share)
-        self._first_share = getattr(norm, "first_share", 1.0)
+        self._first_share = getattr(norm, "new_share", 1.0)
         self._rows = 3 if self._fixed_share is None else 2
         self.size = self._rows * sum(manifest.layers.values())
         self.bound = _TYPICAL * math.sqrt(self.size)  # On a vector's length.

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import (
@@ -35,7 +35,6 @@ from fedkeel.tensors.manifest import DELTA, Entry, Manifest, Role
 from fedkeel.tensors.packing import BLOCK, Packing
 
 MAX_CLIENTS = 10_000
-NEWEST_DEFAULTS = 2  # docs/configuration.md lists what each generation of defaults changes.
 FINE_TUNING_LR_SCALE = 0.1
 _REGRESSION_SHARE, _REGRESSION_LR_SCALE = 0.01, 0.3  # Measured in docs/results.md.
 _ASYNCHRONOUS_AVERAGE = 0.7
@@ -46,9 +45,16 @@ def _with_defaults(tree: Any, defaults: dict[str, Any]) -> Any:
     """Returns a parsed file, with the values in `defaults` for the keys that it leaves out."""
     filled = dict(tree)
     for name, default in defaults.items():
-        is_table = isinstance(default, dict)
-        filled[name] = default | tree.get(name, {}) if is_table else tree.get(name, default)
+        given = tree.get(name, default)
+        are_tables = isinstance(default, dict) and isinstance(given, dict)
+        filled[name] = _with_defaults(given, default) if are_tables else given
     return filled
+
+
+def _with_value(table: Any, key: str, value: Any) -> Any:
+    name, _, rest = key.partition(".")
+    inner = _with_value(getattr(table, name), rest, value) if rest else value
+    return table.model_copy(update={name: inner})
 
 
 Clients = Annotated[int, Field(ge=1, le=MAX_CLIENTS)]
@@ -86,6 +92,7 @@ class Round(Settings):
     over_select: float = Field(default=1, ge=1, le=10)
     barrier: bool = False
     in_flight: Clients | None = None
+    temper_stale: bool = True
     weighting: Annotated[str, one_of(("samples", "uniform"))] = "samples"
 
     @property
@@ -252,20 +259,23 @@ class Recipe(Settings):
     @property
     def lr_follows_model(self) -> bool:
         """Whether the rate depends on the app's model being pretrained, which only clients see."""
-        return self.training.lr is None and self.model.name == APP
+        return self.training.lr is None and self.training.scale_lr and self.model.name == APP
+
+    def value_of(self, key: str) -> Any:
+        """Returns the value of a key such as "training.lr"."""
+        return reduce(getattr, key.split("."), self)
 
     def sets(self, key: str) -> bool:
         """Returns whether a key such as "training.lr" was given a value."""
-        table, leaf = key.split(".")
-        return leaf in getattr(self, table).model_fields_set
+        table, _, leaf = key.rpartition(".")
+        return leaf in self.value_of(table).model_fields_set
 
     def with_values(self, values: Mapping[str, Any]) -> Self:
         """Returns these settings with some keys, such as "training.lr", set to valid values."""
         changed = self
         for key, value in values.items():
-            name, leaf = key.split(".")
-            table = getattr(changed, name).model_copy(update={leaf: value})
-            changed = changed.model_copy(update={name: table})
+            changed = _with_value(changed, key, value)
+            vars(changed).pop("chosen", None)  # The copy has it cached.
         return changed
 
     @property
@@ -402,7 +412,6 @@ class Config(Recipe):
 
     # The preset's name is never stored or sent; the settings that it fills in are.
     preset: Annotated[str, one_of(PRESETS)] | None = Field(default=None, exclude=True)
-    defaults: int = Field(default=NEWEST_DEFAULTS, ge=1, le=NEWEST_DEFAULTS)
     limits: Limits = Field(default_factory=Limits)
     simulation: Simulation = Field(default_factory=Simulation)
 
@@ -457,7 +466,7 @@ class Config(Recipe):
     @property
     def tempers_stale_updates(self) -> bool:
         """Whether the defaults are those for training in which most updates are stale."""
-        return self.defaults >= 2 and bool(self.round.in_flight)
+        return self.round.temper_stale and bool(self.round.in_flight)
 
     @property
     def starts_statistics_from_data(self) -> bool:
@@ -468,12 +477,12 @@ class Config(Recipe):
         """
         if self.privacy.level:  # Noised moments are too rough for that.
             return False
-        return self.defaults >= 2 and (self.tempers_stale_updates or self.training.batch_size > 4)
+        return self.tempers_stale_updates or self.training.batch_size > 4
 
     @property
     def lr(self) -> float:
         """The learning rate of round 1. The default depends on the model and the batch."""
-        if self.training.lr is not None or self.defaults < 2:
+        if self.training.lr is not None or not self.training.scale_lr:
             return self.usual_lr
         if self.model.weights:
             return self.fine_tuning_lr
@@ -487,47 +496,19 @@ class Config(Recipe):
 
     @property
     def lr_follows_model(self) -> bool:
-        return super().lr_follows_model and self.defaults >= 2 and not self.model.weights
-
-    def with_defaults_of(self, stored: "Config") -> Self:
-        """Returns these settings with what a stored run began with, for the keys that are not set.
-
-        Those are its generation of defaults, and the plan from which its noise was derived.
-        """
-        kept: dict[str, Any] = {}
-        if "defaults" not in self.model_fields_set:
-            kept["defaults"] = stored.defaults
-        if self.privacy.level and not self.privacy.participations:
-            planned = {"participations": stored.privacy.participations}
-            kept["privacy"] = self.privacy.model_copy(update=planned)
-        return self.model_copy(update=kept) if kept else self
+        return super().lr_follows_model and not self.model.weights
 
     def recipe_json(self) -> str:
-        """Returns the recipe as clients are sent it.
-
-        It holds only the keys that were set, so that an older client does not fail on a new key
-        that the federation does not use. The rate and the flip always count as set, unless the
-        client is to choose the rate.
-        """
-        recipe = self.with_values({"training.flip": self.training.flip})
-        if not self.lr_follows_model:
-            recipe = recipe.with_values({"training.lr": self.lr})
-        is_private = self.privacy.masking or self.privacy.level
-        if is_private:
-            recipe = recipe.model_copy(update={"privacy": self.planned_privacy})
-        scoring = {"metrics"} if self.evaluation.metrics else set()
-        if self.evaluation.validation is not None:
-            scoring.add("validation")
-        servers_own = {"weights", "frozen"} if self.model.frozen == "auto" else {"weights"}
+        """Returns the recipe as clients are sent it. The rate is null if they are to choose it."""
+        lr = None if self.lr_follows_model else self.lr
+        recipe = self.with_values({"training.lr": lr, "privacy": self.planned_privacy})
+        whole = "seed", "rounds", "training", "transfer", "serving", "privacy"
         return recipe.model_dump_json(
-            exclude_unset=True,
             include={
-                **dict.fromkeys(("seed", "rounds", "training", "transfer"), True),
+                **dict.fromkeys(whole, True),
                 "method": {*KINDS, *self.chosen},
-                "model": set(Model.model_fields) - servers_own,
-                "round": {"deterministic", *(("clients", "over_select") if is_private else ())},
-                **({"privacy": True} if is_private else {}),
-                **({"serving": True} if self.serving.personal else {}),
-                **({"evaluation": scoring} if scoring else {}),
-            },
+                "model": set(Model.model_fields) - {"weights"},
+                "round": {"deterministic", "clients", "over_select"},
+                "evaluation": {"metrics", "validation"},
+            }
         )

@@ -13,7 +13,7 @@ from pydantic_core import ErrorDetails
 
 from fedkeel.errors import UserError, nearest
 from fedkeel.settings.config import Config
-from fedkeel.settings.earlier import with_earlier_keys
+from fedkeel.settings.earlier import is_earlier, with_earlier_defaults, with_earlier_direction
 
 MAX_FILE_BYTES = 1 << 20
 _PATHS = ("model.weights", "simulation.data", "simulation.app")
@@ -49,7 +49,11 @@ def validate(tree: dict[str, Any], source: str) -> Config:
 
 def from_stored(settings: dict[str, Any], source: str) -> Config:
     """Returns the settings of a stored run or result."""
-    return validate(with_earlier_keys(settings), source)
+    if not is_earlier(settings):
+        return validate(settings, source)
+    tree = dict(with_earlier_direction(settings))
+    defaults = tree.pop("defaults", 1)  # Fedkeel 0.1 stored none.
+    return with_earlier_defaults(validate(tree, source), defaults)
 
 
 def validate_as(kind: type[Table], tree: dict[str, Any], source: str) -> Table:

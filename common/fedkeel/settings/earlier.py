@@ -1,7 +1,7 @@
-"""What earlier releases gave the keys that a file left out.
+"""Turns the settings that earlier releases stored into today's.
 
-A ledger stores every setting, and needs this only to tell such a value from one that a user chose.
-A queued run and a sweep of format 1 stored only the keys that were set, and are migrated with it.
+They had a key `defaults`, which chose between two sets of defaults, and some other defaults have
+changed since. Ordinary settings now say all of that.
 """
 
 from typing import Any
@@ -13,29 +13,30 @@ _WORDS_OF_ERRORS = {
     *("loss", "error", "err", "nll", "perplexity", "ppl", "brier", "ece", "distance"),
     *("mae", "mse", "rmse", "mape", "wer", "cer", "fid", "hd95"),
 }
+_CHANGED_SINCE = {"training.flip": True, "evaluation.validation": False, "model.frozen": "sent"}
+_DEFAULTS_1 = {
+    "training.scale_lr": False,
+    "round.temper_stale": False,
+    **{f"method.{norm}.first_share": 0.5 for norm in ("hbn", "fedwon-hbn")},
+    **{f"method.{norm}.start_from_data": False for norm in ("hbn", "fedwon-hbn")},
+}
+CHANGED_KEYS = (*_CHANGED_SINCE, *_DEFAULTS_1)
 
 
-def earlier_values(config: Config) -> dict[str, Any]:
-    """Returns, by dotted key, the earlier default of each key that `config` leaves out."""
-    values: dict[str, Any] = {
-        "training.flip": True,
-        "evaluation.validation": False,
-        "model.frozen": "sent",
-    }
+def is_earlier(settings: dict[str, Any]) -> bool:
+    """Returns whether an earlier release stored these settings."""
+    return "scale_lr" not in settings.get("training", {})
+
+
+def with_earlier_defaults(config: Config, defaults: int) -> Config:
+    """Returns the settings with what an earlier release gave the keys that they leave out."""
+    values: dict[str, Any] = dict(_CHANGED_SINCE)
     was_lowered = config.method.norm == "hbn" and config.training.optimiser == "sgd"
-    if config.lr_follows_model or (config.model.weights and not was_lowered):
-        values["training.lr"] = config.usual_lr
-    return {key: value for key, value in values.items() if not config.sets(key)}
-
-
-def with_earlier_keys(settings: dict[str, Any]) -> dict[str, Any]:
-    """Returns a ledger's or a result's settings, with the keys that Fedkeel 0.1 lacked."""
-    settings = with_earlier_direction(settings)
-    return settings | {
-        "defaults": settings.get("defaults", 1),
-        "model": {"frozen": "sent"} | settings["model"],
-        "evaluation": {"validation": False} | settings.get("evaluation", {}),
-    }
+    if defaults == 1:
+        values |= _DEFAULTS_1
+    elif not (was_lowered if config.model.weights else config.model.built_in):
+        values["training.scale_lr"] = False
+    return config.with_values({key: value for key, value in values.items() if not config.sets(key)})
 
 
 def with_earlier_range(config: Config, exported: dict[str, Any]) -> Config:

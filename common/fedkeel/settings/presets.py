@@ -3,18 +3,23 @@
 from collections.abc import Sequence
 from typing import Any
 
+_PLAIN_START = {"first_share": 0.5, "start_from_data": False}  # As in the HBN paper.
 PRESETS: dict[str, dict[str, Any]] = {
     # The settings that scored best in experiments/search.toml.
     "accurate": {
-        "defaults": 1,
-        "method": {"norm": "fedwon-hbn", "objective": "fedacg"},
+        "method": {
+            "norm": "fedwon-hbn",
+            "objective": "fedacg",
+            "fedwon-hbn": _PLAIN_START,
+            "hbn": _PLAIN_START,
+        },
+        "round": {"temper_stale": False},
         "training": {"lr": 0.003, "flip": True},
         "evaluation": {"average": 0.9},
     },
     # For `round.in_flight`. A momentum on the server adds to the delay of stale updates, so this
     # has none.
     "asynchronous": {
-        "defaults": 2,
         "method": {"norm": "fedwon-hbn"},
         "training": {"lr": 0.003, "flip": True},
         "evaluation": {"average": 0.7},

@@ -26,6 +26,7 @@ class Training(Settings):
     epochs: Count | None = None
     steps: Count | None = None
     lr: float | None = Field(default=None, ge=0, le=10**9)
+    scale_lr: bool = True  # Whether an unset rate follows the batch and the model.
     schedule: Annotated[str, one_of(_SCHEDULE_KEYS)] = "exponential"
     warmup: int = Field(default=0, ge=0, le=10**9)
     lr_decay: float = Field(default=0.998, gt=0, le=1)

@@ -19,13 +19,11 @@ from fedkeel.privacy.accounting import Release
 from fedkeel.privacy.clipped_moments import ClippedMoments
 from fedkeel.protocol.tasks import Assignment, Kind
 from fedkeel.settings.config import Recipe
-from fedkeel.settings.config_file import from_stored
 from fl_client.compute.trainer import Job
 from fl_client.privacy import records
 from fl_client.privacy.guard import Demands, Guard
 from fl_server.core.federation import Caller, Federation
 from fl_server.core.records import Snapshot
-from fl_server.storage.resume import stored_settings
 from tests.support import toy
 from tests.support.in_process import InProcessRun, module, same, samples, small_cnn
 from tests.support.story import Story
@@ -288,11 +286,3 @@ def test_a_restore_releases_no_waiting_update_again():
     )
     assert len(story.core.rounds.cohort.updates()) == 1
     assert not Federation(story.core.config, snapshot, 0).state.live
-
-
-def test_a_run_keeps_its_noise_when_its_rounds_change():
-    first, shorter = (
-        toy.config(rounds=n, privacy={"level": "client", "epsilon": 3}) for n in (100, 4)
-    )
-    resumed = shorter.with_defaults_of(from_stored(stored_settings(first), "the ledger"))
-    assert shorter.costs(1) != resumed.costs(1) == first.costs(1)

@@ -7,7 +7,8 @@ import pytest
 from fedkeel import UserError
 from fedkeel.settings.config import Recipe
 from fedkeel.settings.config_file import from_stored, validate
-from fl_lab.sweep import cells
+from fedkeel.settings.earlier import with_earlier_defaults
+from fl_lab.sweep import migration
 from fl_server.fleet.runs import RECORD, RunRecord, read_record, write_record
 from fl_server.storage.ledger import Ledger
 from fl_server.storage.resume import check_resume, stored_settings, with_stored_defaults
@@ -58,32 +59,50 @@ def test_a_queued_run_stores_every_setting(tmp_path):
     stored = json.loads((tmp_path / RECORD).read_text())["settings"]
     assert (stored["training"]["lr"], stored["training"]["flip"]) == (0.001, False)
     assert stored["round"]["deadline_s"] == 600
-    assert "first_share" not in read_record(tmp_path).config().norm.model_fields_set
+    assert read_record(tmp_path).config().norm.first_share is None
 
 
-def test_a_run_resumes_with_what_it_began_with_but_not_with_a_key_that_was_forgotten(tmp_path):
-    began = config(
-        model={"name": "app", "frozen": "sent"},
-        training={"flip": True, "lr": 0.01},
-        evaluation={"validation": False},
+def as_stored_earlier(defaults, **training):
+    earlier = {"flip": True, "lr": 0.01}
+    stored = stored_settings(
+        config(training=earlier | training, method={"hbn": {"first_share": 0.5}})
     )
-    for folder, settings in (
-        ("old", began),
-        ("new", config()),
-        ("set", config(training={"lr": 1})),
-    ):
-        (tmp_path / folder).mkdir()
-        with Ledger.writing(tmp_path / folder, stored_settings(settings), tls=False):
-            pass
-    old, new, with_rate = (
-        with_stored_defaults(tmp_path / f, config()) for f in ("old", "new", "set")
-    )
-    assert as_clients_see_it(old) == EARLIER
-    assert as_clients_see_it(new) == (False, None, "auto", None)
-    check_resume(tmp_path / "old", old)
-    check_resume(tmp_path / "new", new)
+    del stored["training"]["scale_lr"], stored["round"]["temper_stale"]
+    del stored["method"]["hbn"]["start_from_data"]
+    del stored["model"]["frozen"], stored["evaluation"]["validation"]
+    return stored | ({"defaults": defaults} if defaults else {})
+
+
+def resumed(folder, stored, settings):
+    folder.mkdir()
+    with Ledger.writing(folder, stored, tls=False):
+        pass
+    check_resume(folder, kept := with_stored_defaults(folder, settings))
+    return kept
+
+
+@pytest.mark.parametrize("defaults", [None, 1, 2])
+def test_a_run_of_an_earlier_release_resumes_with_what_it_began_with(tmp_path, defaults):
+    kept = resumed(tmp_path / "run", as_stored_earlier(defaults), config())
+    assert as_clients_see_it(kept) == EARLIER
+    start = kept.norm.first_share, kept.norm.start_from_data, kept.round.temper_stale
+    assert start == ((None, True, True) if defaults == 2 else (0.5, False, False))
+    assert resumed(tmp_path / "again", stored_settings(kept), config()) == kept
+    half = config(method={"hbn": {"first_share": 0.5}})
+    assert resumed(tmp_path / "half", as_stored_earlier(defaults), half).norm.first_share == 0.5
+
+
+def test_a_new_run_resumes_as_it_is_but_not_with_a_rate_that_was_forgotten(tmp_path):
+    kept = resumed(tmp_path / "new", stored_settings(config()), config())
+    assert as_clients_see_it(kept) == (False, None, "auto", None)
     with pytest.raises(UserError, match=r"its training\.lr is 1"):
-        check_resume(tmp_path / "set", with_rate)
+        resumed(tmp_path / "set", stored_settings(config(training={"lr": 1})), config())
+
+
+def test_a_run_keeps_its_noise_when_its_rounds_change(tmp_path):
+    first, shorter = (config(rounds=n, privacy={"level": "client", "epsilon": 3}) for n in (100, 4))
+    kept = resumed(tmp_path / "run", stored_settings(first), shorter)
+    assert shorter.costs(1) != kept.costs(1) == first.costs(1)
 
 
 def test_a_stored_metric_keeps_the_direction_that_it_was_given():
@@ -92,16 +111,15 @@ def test_a_stored_metric_keeps_the_direction_that_it_was_given():
 
 def test_a_sweep_of_format_1_goes_on_with_the_earlier_defaults(tmp_path):
     (tmp_path / "sweep.json").write_text(json.dumps({"format": 1, "defaults": 2}))
-    assert (
-        as_clients_see_it(cells.kept_defaults(tmp_path).config_of({"model.name": "app"})) == EARLIER
-    )
+    kept = with_earlier_defaults(config(), migration.earlier_defaults(tmp_path))
+    assert as_clients_see_it(kept) == EARLIER
 
 
 def test_a_regression_on_a_table_starts_with_a_small_share_and_rate():
     def share_and_rate(task, **tables):
         model = {"name": "mlp", "label": "y", "task": task}
         recipe = Recipe.model_validate_json(config(model=model, **tables).recipe_json())
-        return recipe.norm.first_share, recipe.lr
+        return recipe.norm.new_share, recipe.lr
 
     assert share_and_rate("regression") == (0.01, 0.003)
     assert share_and_rate("regression", method={"hbn": {"momentum": 0.1}}) == (0.01, 0.003)

@@ -57,7 +57,9 @@ def test_overrides_need_no_quotes(read, override, value):
 def test_a_preset_stands_for_its_settings_and_gives_way_to_the_files(read):
     spelt_out = read(
         MODEL,
-        "defaults=1",
+        "method.fedwon-hbn.first_share=0.5",
+        "method.fedwon-hbn.start_from_data=false",
+        "round.temper_stale=false",
         "method.norm=fedwon-hbn",
         "method.objective=fedacg",
         "training.lr=0.003",

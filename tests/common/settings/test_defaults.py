@@ -1,4 +1,4 @@
-"""The generations of defaults: what each gives, and which one a run gets."""
+"""Defaults that depend on other settings."""
 
 import json
 
@@ -26,12 +26,12 @@ GIVEN = {"weights": "w.safetensors"}
         (config(training={"batch_size": 8}), 0.014),
         (config(training={"batch_size": 16}), 0.02),
         (config(training={"batch_size": 256}), 0.02),
-        (config(training={"batch_size": 16}, defaults=1), 0.01),
+        (config(training={"batch_size": 16, "scale_lr": False}), 0.01),
         (config(training={"batch_size": 16}, method={"norm": "bn"}), 0.01),
         (config(training={"batch_size": 16}, method={"objective": "fedacg"}), 0.01),
         (config({"name": "app"}, training={"batch_size": 16}), 0.01),
         (config(GIVEN), 0.001),
-        (config(GIVEN, defaults=1), 0.01),
+        (config(GIVEN, training={"scale_lr": False}), 0.01),
         (config(GIVEN, training={"lr": 0.5}), 0.5),
     ],
 )
@@ -39,13 +39,11 @@ def test_clients_work_out_the_servers_rate_from_what_they_are_sent(settings, rat
     assert settings.lr == Recipe.model_validate_json(settings.recipe_json()).lr == rate
 
 
-def test_clients_are_sent_no_key_that_only_the_server_uses():
-    settings = config(defaults=2, round={"weighting": "uniform"}, serving={"personal": False})
-    assert json.loads(settings.recipe_json()) == {
-        "model": {"name": "simple-cnn"},
-        "round": {},
-        "training": {"flip": False, "lr": 0.01},
-    }
+def test_clients_are_sent_every_key_of_theirs_and_none_of_the_servers():
+    sent = json.loads(config(GIVEN, round={"weighting": "uniform"}).recipe_json())
+    assert sent["training"] == config().training.model_dump() | {"lr": 0.001}
+    assert sent["round"] == {"clients": 10, "deterministic": False, "over_select": 1}
+    assert "weights" not in sent["model"]
 
 
 def test_only_asynchronous_training_serves_averaged_weights_by_default():
@@ -53,36 +51,28 @@ def test_only_asynchronous_training_serves_averaged_weights_by_default():
     assert config().average == 0
     assert config(round=rules).average == 0.7
     assert config(round=rules, evaluation={"average": 0}).average == 0
-    assert config(round=rules, defaults=1).average == 0
+    assert config(round=rules | {"temper_stale": False}).average == 0
     assert from_stored(stored_settings(config(round=rules)), "").average == 0.7
 
 
-def test_the_first_preset_keeps_the_first_defaults():
-    assert config(preset="accurate").defaults == 1
-    assert config(preset="accurate", defaults=2).defaults == 2
-    assert config(preset="asynchronous").defaults == 2
+def test_a_preset_fills_a_table_that_the_file_also_has():
+    norm = config(preset="accurate", method={"fedwon-hbn": {"first_share": 0.2}}).norm
+    assert (norm.first_share, norm.start_from_data) == (0.2, False)
 
 
-def test_a_resumed_run_takes_its_stored_generation_unless_one_is_set():
-    stored = stored_settings(config())
-    del stored["defaults"]  # As the first release wrote them.
-    first = from_stored(stored, "")
-    assert config().with_defaults_of(first).defaults == 1
-    assert config(defaults=2).with_defaults_of(first).defaults == 2
+def test_a_sweep_tells_settings_apart_by_what_they_do():
+    def key(**tables):
+        return key_of(settings_of(config(**tables)), "data")
 
-
-def test_a_sweep_tells_a_first_share_of_a_half_from_an_unset_one():
-    half = {"hbn": {"first_share": 0.5}}
-    cells = config(), config(method=half), config(defaults=1), config(method=half, defaults=1)
-    keys = [key_of(settings_of(each), "data") for each in cells]
-    assert len(set(keys)) == 3
-    assert keys[2] == keys[3]
+    assert key() != key(method={"hbn": {"first_share": 0.5}})
+    assert key() == key(training={"scale_lr": False, "lr": 0.01, "clip": 10}, round={"clients": 10})
+    assert key() == key(method={"fedprox": {"mu": 0.5}}, simulation={"processes": 2})
+    assert key() != key(training={"scale_lr": False, "batch_size": 8}) != key(seed=2)
 
 
 @pytest.mark.parametrize(
     ("tables", "message"),
     [
-        ({"defaults": 3}, "defaults is 3"),
         ({"serving": {"steps": 5}}, "add personal = true"),
         ({"round": {"weighting": "unifrom"}}, "did you mean 'uniform'"),
         (

@@ -69,7 +69,7 @@ def builders():
         ("loaded, with batch norm", {}, 0.001),
         ("copied", {}, 0.001),
         ("loaded", {"training": {"lr": 0.3}}, 0.3),
-        ("loaded", {"defaults": 1}, 0.01),
+        ("loaded", {"training": {"scale_lr": False}}, 0.01),
         ("frozen, with a new head", {}, 0.01),
         ("new", {}, 0.01),
         ("seeded", {}, 0.01),

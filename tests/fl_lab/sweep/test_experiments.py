@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from fedkeel.methods.catalogue import KINDS
-from fl_lab.sweep import cells
+from fl_lab.sweep import cells, migration
 from fl_lab.sweep.grid import config_of, read_sweep
 from tests.support.daemons import succeeds
 from tests.support.in_process import InProcessRun
@@ -33,7 +33,7 @@ def test_every_cell_loads_and_no_two_are_the_same(file):
 def test_copied_results_are_found_and_change_no_default(name, finished, tmp_path):
     """They come from several releases. `stale` relies on the newest defaults."""
     shutil.copytree(FOLDER / "results", tmp_path / "results")
-    assert cells.kept_defaults(tmp_path) == cells.Kept()
+    assert migration.earlier_defaults(tmp_path) is None
     results = cells.stored(tmp_path)
     digests = {result.data for result in results.values()}
     settings = [cells.settings_of(config) for config in configs(FOLDER / f"{name}.toml")]

@@ -76,11 +76,14 @@ class Hbn(Norm):
     share: Literal["learnable", "fixed", "batch", "global"] = Field(
         default="learnable", description="The batch's share: learnt, or fixed at 0.5, 1 or 0."
     )
-    first_share: float = Field(
-        default=0.5,
+    first_share: float | None = Field(
+        default=None,
         gt=0,
         lt=1,
-        description=f"Where a learnt share starts; unset, {PRETRAINED_SHARE} if pretrained.",
+        description=f"Where a learnt share starts; unset, 0.5 or, pretrained, {PRETRAINED_SHARE}.",
+    )
+    start_from_data: bool = Field(
+        default=True, description="A new layer's statistics may start from round 1's moments."
     )
     share_lr: float = Field(
         default=1,
@@ -97,6 +100,11 @@ class Hbn(Norm):
     moments: Literal["input", "mixed"] = Field(
         default="input", description="mixed: the authors' record of what each layer normalised by."
     )
+
+    @property
+    def new_share(self) -> float:
+        """Where the share of a layer that is not pretrained starts."""
+        return self.first_share or 0.5
 
     @property
     def measures(self) -> bool:
@@ -120,7 +128,7 @@ class Hbn(Norm):
             if self.share in _FIXED_ALPHA:
                 new.alpha.requires_grad_(False).fill_(_FIXED_ALPHA[self.share])
             else:
-                new.alpha.detach().fill_(_alpha(self.first_share))
+                new.alpha.detach().fill_(_alpha(self.new_share))
             return new
 
         return swap_batch_norms(model, make)
@@ -178,7 +186,7 @@ class Hbn(Norm):
 
         Such a layer's weights suit the statistics that came with it, and not those of a tiny batch.
         """
-        if self.share != "learnable" or "first_share" in self.model_fields_set:
+        if self.share != "learnable" or self.first_share:
             return {}
         return {
             f"{layer}.alpha": np.full(model[f"{layer}.global_var"].shape, _alpha(PRETRAINED_SHARE))
@@ -194,7 +202,8 @@ class Hbn(Norm):
         """
         # The moments were measured under the old statistics, so they are only roughly right for the
         # new ones. It takes a large batch share to make up for that.
-        if not self.momentum or self.share != "learnable" or self.first_share < 0.5:
+        has_large_share = self.share == "learnable" and self.new_share >= 0.5
+        if not (self.start_from_data and self.momentum and has_large_share):
             return {}
         first = dict(self.advance(model, 0, pooled))
         for layer in pooled.keys() - pretrained_layers(model):

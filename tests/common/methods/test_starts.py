@@ -1,4 +1,4 @@
-"""What the second generation of defaults, and `round.weighting`, do to a run's numbers."""
+"""What HBN's start, tempered stale updates and `round.weighting` do to a run's numbers."""
 
 import numpy as np
 import pytest
@@ -80,13 +80,11 @@ def test_training_statistics_start_from_the_data_where_its_variance_is_small(bar
 
 
 @pytest.mark.parametrize(
-    ("momentum", "defaults", "batch"), [(0.002, 1, 8), (0.002, 2, 4), (0.0, 2, 8)]
+    ("momentum", "from_data", "batch"), [(0.002, False, 8), (0.002, True, 4), (0.0, True, 8)]
 )
-def test_they_do_not_under_the_first_defaults_tiny_batches_or_no_momentum(
-    momentum, defaults, batch
-):
-    settings = {"defaults": defaults, "training": {"batch_size": batch}}
-    run = InProcessRun({"hbn": {"momentum": momentum}}, model=scaled_cnn, **settings).run(1)
+def test_they_do_not_if_told_so_or_with_tiny_batches_or_no_momentum(momentum, from_data, batch):
+    method = {"hbn": {"momentum": momentum, "start_from_data": from_data}}
+    run = InProcessRun(method, model=scaled_cnn, training={"batch_size": batch}).run(1)
     same(run.model, {"1.global_var": 1 + momentum * (first_layer_inputs(run).var(1, ddof=1) - 1)})
 
 
@@ -97,11 +95,11 @@ def half_pretrained(setup=None):
 
 
 @pytest.mark.parametrize(
-    ("method", "defaults", "shares"),
-    [({}, 2, (0.01, 0.5)), ({}, 1, (0.5, 0.5)), ({"hbn": {"first_share": 0.5}}, 2, (0.5, 0.5))],
+    ("method", "shares"),
+    [({}, (0.01, 0.5)), ({"hbn": {"first_share": 0.5}}, (0.5, 0.5))],
 )
-def test_only_a_pretrained_layer_starts_with_a_small_share(method, defaults, shares):
-    run = InProcessRun(method, model=half_pretrained, defaults=defaults, training={"lr": 0.0}).run()
+def test_only_a_pretrained_layer_starts_with_a_small_share(method, shares):
+    run = InProcessRun(method, model=half_pretrained, training={"lr": 0.0}).run()
     for layer, share in zip(("1", "4"), shares, strict=True):
         np.testing.assert_allclose(run.model[f"{layer}.share"], share, rtol=1e-4)
     np.testing.assert_allclose(run.model["1.global_var"][1:], 0.5, atol=0.01)
