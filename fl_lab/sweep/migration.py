@@ -53,8 +53,7 @@ def rename_finished(out: Path) -> None:
     """Gives each result, and its run, the key that its settings have today."""
     for path, result in [*result_files(out)]:
         if (key := key_of(result.settings, result.data)) != path.stem:
-            if (out / RUNS / path.stem).is_dir() and not (out / RUNS / key).exists():
-                (out / RUNS / path.stem).rename(out / RUNS / key)
+            _rename_run(out, path.stem, key)
             path.replace(path.with_stem(key))
 
 
@@ -75,4 +74,11 @@ def rename_unfinished(out: Path, cells: Iterable[Cell]) -> None:
                 ours = key_of(stored_settings(plan.config), plan.fingerprint())
                 data = json.loads((folder / "run.json").read_text())["data"]
                 if ours == key_of(began.model_dump(mode="json"), data):
-                    folder.rename(out / RUNS / cell.key)
+                    _rename_run(out, folder.name, cell.key)
+
+
+def _rename_run(out: Path, old: str, new: str) -> None:
+    for suffix in (".log", ""):
+        source, target = (out / RUNS / f"{key}{suffix}" for key in (old, new))
+        if source.exists() and not target.exists():
+            source.rename(target)

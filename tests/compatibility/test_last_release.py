@@ -62,7 +62,7 @@ def test_a_run_keeps_an_identifier_and_its_frozen_tensors_and_a_sweep_its_cells(
     assert again.output.count("seed 1") == 1
     after = [json.loads(file.read_text()) for file in stored.glob("new-sweep/results/*")]
     assert {each["weights"] for each in after} == {each["weights"] for each in before.values()}
-    assert len([*stored.glob("new-sweep/runs/*")]) == 2
+    assert len([*stored.glob("new-sweep/runs/*/")]) == 2
 
 
 def test_a_queue_is_backed_up_and_restored_and_then_run(stored, today, last):

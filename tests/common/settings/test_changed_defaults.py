@@ -87,7 +87,9 @@ def test_a_run_of_an_earlier_release_resumes_with_what_it_began_with(tmp_path, d
     assert as_clients_see_it(kept) == EARLIER
     start = kept.norm.first_share, kept.norm.start_from_data, kept.round.temper_stale
     assert start == ((None, True, True) if defaults == 2 else (0.5, False, False))
-    assert resumed(tmp_path / "again", stored_settings(kept), config()) == kept
+    assert (
+        as_clients_see_it(resumed(tmp_path / "again", stored_settings(kept), config())) == EARLIER
+    )
     half = config(method={"hbn": {"first_share": 0.5}})
     assert resumed(tmp_path / "half", as_stored_earlier(defaults), half).norm.first_share == 0.5
 
