@@ -25,7 +25,7 @@ _MOST_METRICS, _MOST_DEVICES = 8, 15
 _LAYER_MEASURES = (
     ("Variance between clients", ".1%"),
     ("Gap from training to pooled statistics", "g"),
-    ("The batch's share", ".0%"),
+    ("The batch's share", ".1%"),
 )
 
 
