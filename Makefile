@@ -6,7 +6,7 @@ SEEDS ?= 10000
 DEVICE ?= $(or $(FEDKEEL_TEST_DEVICE),cuda:0)
 FLOWER := .venv/flower/bin/python
 QUICK := tests/common --ignore tests/common/privacy \
-	tests/fl_server/core tests/fl_server/aggregation/test_aggregation.py \
+	tests/fl_server/core tests/fl_server/store tests/fl_server/aggregation/test_aggregation.py \
 	-k "not test_combinations and not test_tables and not test_models and not test_buffers"
 NEWEST := .venv/newest
 WITH_TORCH := tests/common/nn tests/fl_client/compute/test_trainer.py \
