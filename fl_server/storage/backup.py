@@ -12,7 +12,6 @@ from blake3 import blake3
 from fedkeel.errors import UserError
 from fedkeel.settings.config_file import from_stored
 from fedkeel.tensors.blobs import DamagedBlob
-from fl_server.core.federation import Federation
 from fl_server.core.policies import policy_for
 from fl_server.core.records import MOVES, Status
 from fl_server.core.state import RunState
@@ -33,15 +32,22 @@ def add_run(store: Store, out: zipfile.ZipFile, prefix: str = "") -> tuple[int, 
     missing_before: set[str] = set()
     for _ in range(_TRIES):
         with archive.scratch_store() as copy, ExitStack() as stack:
-            core, left_out = _copy_ledger(store, copy)
-            # Once a blob is open, it stays readable even if the running server deletes it.
-            blobs = _open_blobs(store.blobs, core.state.pinned(), stack)
-            missing = core.state.pinned() - blobs.keys()
-            if missing - missing_before:
-                # The server may have deleted them since the copy. They are lost only if a newer
-                # copy of the ledger still names them.
-                missing_before |= missing
-                continue
+            with Ledger.reading(store) as ledger:
+                if ledger is None:
+                    raise UserError(f"{store.name} holds no run; name a server's --state folder")
+                core = recovery.stored_core(ledger)
+                _end_work(core.state)
+                # Once a blob is open, it stays readable even if the running server deletes it.
+                blobs = _open_blobs(store.blobs, core.state.pinned(), stack)
+                missing = core.state.pinned() - blobs.keys()
+                if missing - missing_before:
+                    # The server may have deleted them since. They are lost only if a newer view
+                    # of the ledger still names them.
+                    missing_before |= missing
+                    continue
+                ledger.copy_to(copy)
+                lost = sorted(ledger.missing_rounds - {*ledger.written_off()})
+            left_out = [describe_lost(lost)] if lost else []
             damaged = missing | {d for d, file in blobs.items() if not _is_intact(file, d)}
             recovery.check_newest(store, core.state, damaged)
             for digest in sorted(damaged):
@@ -80,19 +86,8 @@ def _is_intact(file: IO[bytes], digest: str) -> bool:
     return found == digest
 
 
-def _copy_ledger(store: Store, copy: Store) -> tuple[Federation, list[str]]:
-    """Copies the ledger into `copy`.
-
-    Returns a core made from it, in which every unfinished task has been ended, and a message about
-    any rounds whose records are lost.
-    """
-    with Ledger.reading(store) as ledger:
-        if ledger is None:
-            raise UserError(f"{store.name} holds no run; name a server's --state folder")
-        ledger.copy_to(copy)
-        core = recovery.stored_core(ledger)
-        lost = sorted(ledger.missing_rounds - {*ledger.written_off()})
-    state = core.state
+def _end_work(state: RunState) -> None:
+    """Ends every unfinished task."""
     for task in list(state.live.values()):
         ending = Status.DISCARDED if Status.DISCARDED in MOVES[task.status] else Status.CANCELLED
         state.move(task, ending)
@@ -102,7 +97,6 @@ def _copy_ledger(store: Store, copy: Store) -> tuple[Federation, list[str]]:
     state.run.bounded = {}
     state.run.members = []
     state.save(state.run)
-    return core, [describe_lost(lost)] if lost else []
 
 
 def prepare_restored(store: Store, backup: Path) -> int:

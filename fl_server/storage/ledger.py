@@ -26,6 +26,7 @@ from fl_server.store.interface import Key, Reader, Row, Store, Writer, damaged
 FORMAT = 3
 
 _MOST_LISTED = 20  # Rounds in one message.
+_ENCODER = json.JSONEncoder(default=vars, check_circular=False)
 _READERS: dict[type, TypeAdapter[Any]] = {
     kind: TypeAdapter(kind) for kind in (Run, Client, Task, Version, dict, list)
 }
@@ -211,7 +212,7 @@ def _start_rows(settings: dict[str, Any], tls: bool) -> list[Row]:
 
 
 def _row(table: str, key: Key, record: object) -> Row:
-    text = None if record is None else json.dumps(record, default=vars)
+    text = None if record is None else _ENCODER.encode(record)
     only_history = isinstance(record, Version) and record.retired
     return Row(table, key, text, vital=not only_history)
 

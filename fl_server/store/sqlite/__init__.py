@@ -34,18 +34,18 @@ class _Writer(Rows, Writer):
     @contextmanager
     def _fenced(self) -> Iterator[None]:
         """Runs the block as a transaction of this epoch. No other can begin until it ends."""
-        with database.explained(self._path):
-            try:
-                with self._db:
-                    self._db.execute("BEGIN IMMEDIATE")
-                    if self._header("application_id") != self._epoch:
-                        raise Fenced(str(self._path))
-                    yield
-            except sqlite3.DatabaseError as error:
-                if not database.is_damage(error):
-                    raise
+        try:
+            with self._db:
+                self._db.execute("BEGIN IMMEDIATE")
+                if self._header("application_id") != self._epoch:
+                    raise Fenced(str(self._path))
+                yield
+        except sqlite3.DatabaseError as error:
+            if database.is_damage(error):
                 remedy = "start the server again, which repairs what it can"
                 raise UserError(f"{self._path}: {error}; {remedy}") from None
+            with database.explained(self._path):
+                raise
 
     def commit(self, rows: Iterable[Row]) -> None:
         with self._fenced():
