@@ -1,8 +1,7 @@
 """Keeps the simulated clients of one process from passing anything on through the app's variables.
 
-Each task finds the variables as its own client's `data` left them, and leaves them so. An app whose
-results depend on what an earlier task kept would then train otherwise than on a real device, so it
-is refused.
+Each task finds the variables as its own client left them, as it would on a real device. But they do
+not outlast a restart, so an app whose results plainly depend on them is refused.
 """
 
 from collections.abc import Callable, Iterator
@@ -19,7 +18,7 @@ Result = TypeVar("Result")
 
 
 class Isolation:
-    """Stands between the tasks of a process. `note` is told of each variable that is put back."""
+    """Stands between the tasks of a process. `note` is told of each variable that changes."""
 
     def __init__(self, app: App, note: Callable[[str], None]) -> None:
         self._app = app
@@ -27,6 +26,7 @@ class Isolation:
         self._set_by_data: dict[tuple[int, Any], Binding] = {}
         self._of_folder: dict[str, list[Binding]] = {}
         self._of_client: dict[str, list[Binding]] = {}
+        self._left_by: dict[str, Variables] = {}  # By client that has changed any.
         self._harmless: set[tuple[str, str]] = set()  # Kinds of task, with what they may change.
         self._refusals: dict[str, str] = {}  # By kind of task.
 
@@ -54,27 +54,32 @@ class Isolation:
             raise TaskError(self._refusals[kind])
         for binding in self._of_client.get(client, ()) if len(self._of_folder) > 1 else ():
             binding.apply()
-        before = Variables(self._app, model)
+        before = shared = Variables(self._app, model)
         try:
+            if client in self._left_by:
+                self._left_by[client].restore()
+                before = Variables(self._app, model)
             result = work()
             after = Variables(self._app, model)
             names = {_name(path) for path in _changed(before, after)}
             if {(kind, name) for name in names} - self._harmless:
                 is_alike = repeats_alike(result)
                 again = Variables(self._app, model)
-                # What is changed in place cannot be put back.
+                # A large array that is changed in place cannot be put back.
                 in_place = (p for p, array in before.arrays.items() if again.arrays.get(p) is array)
                 if not is_alike or _changed(after, again).intersection(in_place):
                     self._refusals[kind] = _refusal(names)
                     raise TaskError(self._refusals[kind])
                 self._harmless |= {(kind, name) for name in names}
                 self._note(
-                    f"the app changes {_listed(names)}, which a simulation puts back after each "
-                    "task; keep what must last in task.state"
+                    f"the app changes {_listed(names)}, which each simulated client has to itself, "
+                    "and a restart loses; keep what must last in task.state"
                 )
+            if names or client in self._left_by:
+                self._left_by[client] = after
             return result
         finally:
-            before.restore()
+            shared.restore()
 
 
 def _changed(before: Variables, after: Variables) -> set[Path]:

@@ -1,6 +1,7 @@
 """Reads the variables that an app's code can reach, and puts them back as they were."""
 
 import functools
+import io
 import operator
 import site
 import sys
@@ -27,6 +28,7 @@ _LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getuse
 _FEDKEEL = ("fedkeel", "fl_client", "fl_lab", "fl_server")
 _MOST_ITEMS = 256  # A longer list or dict is taken for data, and its items are not looked into.
 _MOST_VALUES = 1024  # Of a tensor, to tell whether it has changed.
+_MOST_COPIED = 1 << 16  # Values of a tensor that is copied, so that it can be put back.
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, np.generic)
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _UNSET = object()
@@ -66,7 +68,7 @@ class Variables:
 
     Attributes:
         values: something that changes with each value, by its path.
-        arrays: the tensors and arrays, whose values `restore` cannot put back.
+        arrays: the large tensors and arrays, whose values `restore` cannot put back.
         generators: the generators of random numbers.
     """
 
@@ -76,6 +78,7 @@ class Variables:
         self.generators: list[Generator] = []
         self._holders: list[tuple[Any, dict[Any, Any]]] = []
         self._collections: list[tuple[Any, list[Any]]] = []
+        self._copies: list[tuple[Any, Any]] = []
         self._seen: dict[int, object] = {}  # It keeps each object, so that no id is used twice.
         parts = {field.name: getattr(app, field.name) for field in fields(app)}
         # An app may be installed as libraries are. Its loss or metrics may be a library's.
@@ -94,6 +97,11 @@ class Variables:
             if len(collection) != len(items) or any(map(operator.is_not, collection, items)):
                 collection.clear()
                 (collection.update if isinstance(collection, set) else collection.extend)(items)
+        for array, copy in self._copies:
+            if isinstance(array, np.ndarray):
+                array[...] = copy
+            elif array.shape == copy.shape and not array.equal(copy):
+                array.data.copy_(copy)
 
     def changes(self, back: bool = False) -> list[Binding]:
         """Returns the bindings that have changed since: as they are, or `back` as they were."""
@@ -124,7 +132,12 @@ class Variables:
             self.generators.append(value)
         elif isinstance(value, Tensor | np.ndarray):
             self.values[path] = _sample_of(value)
-            self.arrays[path] = value
+            if (copy := _copy_if_small(value)) is None:
+                self.arrays[path] = value
+            else:
+                self._copies.append((value, copy))
+        elif isinstance(value, Iterator) and not isinstance(value, io.IOBase):
+            self.values[path] = object()  # Its place cannot be read, so it counts as changed.
         for where, inner in self._inside(value, path):
             self._read(inner, where)
 
@@ -180,6 +193,8 @@ class Variables:
             for where, value in self._held_by(vars(layer), path):
                 if where[-1] not in _OF_EVERY_MODULE:
                     yield where, value
+            if layer._non_persistent_buffers_set:  # One that starts as None is assigned later.
+                self._holders.append((layer._buffers, _content(layer._buffers)))
         for members in (layer._parameters, layer._buffers, layer._modules):
             yield from (((*path, name), member) for name, member in members.items())
 
@@ -194,6 +209,13 @@ def _is_installed(package: str) -> bool:
     module = sys.modules.get(package)
     places = [getattr(module, "__file__", None) or "", *getattr(module, "__path__", ())]
     return module is not None and all(place.startswith(_LIBRARIES) for place in places if place)
+
+
+def _copy_if_small(array: Any) -> Any:
+    if isinstance(array, np.ndarray):
+        return array.copy() if array.size <= _MOST_COPIED and array.flags.writeable else None
+    is_plain = array.layout == torch.strided and not array.is_meta
+    return array.detach().clone() if is_plain and array.numel() <= _MOST_COPIED else None
 
 
 def _sample_of(array: Any) -> object:

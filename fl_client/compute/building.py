@@ -52,7 +52,7 @@ def stock_model(
         )
     if app.model is None:
         return MODELS[name].build(recipe.model)
-    with apps.running("the app's model function"), noting_loads() as loaded:
+    with apps.running("the app's model function"), noting_loads():
         model = app.model(replace(recipe.model.setup(), device=device))
     if not isinstance(model, nn.Module):
         raise UserError(f"the app's model function gave a {type(model).__name__}; return a Module")
@@ -67,7 +67,7 @@ def stock_model(
             tensor.data = tensor.data.contiguous()
     with apps.running("the app's model"):
         _size_observers(model)
-        mark_if_pretrained(model, loaded)
+        mark_if_pretrained(model)
         if hold_norms:
             mark_held_layers(model, students_too=recipe.method.norm != "bn")
     if device != "cpu":  # A GPU draws other random numbers from the same seed.

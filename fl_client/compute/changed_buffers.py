@@ -14,6 +14,8 @@ from fedkeel.tensors.manifest import Channel
 
 _AVERAGES = {"running", "mean", "var", "std", "avg", "average", "ema"}
 _STORES = {"queue", "bank"}
+_COUNTERS = {"count", "counts", "counter", "step", "steps", "iter", "iters", "n", "num", "updates"}
+_COUNTED = {*_STORES, "memory", "ring", "history", "buffer", "sum", "sums", "total", "totals"}
 _EXTREMES = {"min_val": buffers.MIN, "max_val": buffers.MAX}
 
 
@@ -33,7 +35,7 @@ def changed_buffers(
     """Returns those of the marked tensors that the server must hear of, named for their channels.
 
     A pointer means something only beside the queue that it points into, and a count beside its sum.
-    So if training writes a layer's whole numbers, that layer's buffers go together, and unmixed.
+    So if training writes such whole numbers, their layer's buffers go together, and unmixed.
     """
     state, layers = model.state_dict(keep_vars=True), dict(model.named_modules())
     # Batch norm's count of batches means nothing in a federation, whose norm pools its own way.
@@ -52,14 +54,23 @@ def changed_buffers(
         if name in changed or tensor is not marked or tensor._version != version:
             written[name] = after
             if _is_index(name, tensor, before, name in changed):
-                indexed.add(_layer_of(name))
-    moved = indexed.intersection(map(_layer_of, changed))
+                indexed.add(name)
+    together = {_layer_of(name) for name in indexed if _binds_its_layer(name, changed)}
     sent = {}
     for name, after in written.items():
-        channel = _channel(name, state[name], layers.get(_layer_of(name)), _layer_of(name) in moved)
-        if name in changed or (channel == buffers.WHOLE and _layer_of(name) in moved):
+        is_bound = _layer_of(name) in together
+        channel = _channel(name, state[name], layers.get(_layer_of(name)), is_bound, indexed)
+        if name in changed or (channel == buffers.WHOLE and is_bound):
             sent[channel.key(name)] = to_array(after)
     return sent
+
+
+def _binds_its_layer(index: str, changed: set[str]) -> bool:
+    """Whether the other buffers of its layer depend on an index. A count of steps stands alone."""
+    beside = {w for name in changed if _layer_of(name) == _layer_of(index) for w in _words(name)}
+    if _COUNTERS.intersection(_words(index)):
+        return bool(_COUNTED & (beside - {*_words(index)}))
+    return bool(beside)
 
 
 def _checked(name: str, tensor: Tensor, before: Tensor) -> Tensor:
@@ -80,7 +91,7 @@ def _words(name: str) -> list[str]:
 
 
 def _is_mixable(name: str, tensor: Tensor) -> bool:
-    """Whether a tensor is a weight, an average or an extreme, whatever else its layer holds."""
+    """Whether a tensor is a weight, an average or an extreme, even if its values are whole."""
     is_named = _AVERAGES.intersection(_words(name)) or name.rpartition(".")[2] in _EXTREMES
     return isinstance(tensor, nn.Parameter) or bool(is_named)
 
@@ -94,11 +105,14 @@ def _is_index(name: str, tensor: Tensor, before: Tensor, has_changed: bool) -> b
     return all(torch.equal(values, values.round()) for values in (before, tensor))
 
 
-def _channel(name: str, tensor: Tensor, layer: nn.Module | None, is_indexed: bool) -> Channel:
+def _channel(
+    name: str, tensor: Tensor, layer: nn.Module | None, is_bound: bool, indexed: set[str]
+) -> Channel:
     # A quantisation observer keeps the extremes of its inputs, unless it keeps a moving average.
     extreme = _EXTREMES.get(name.rpartition(".")[2])
     if extreme and not hasattr(layer, "averaging_constant"):
         return extreme
-    if _STORES.intersection(_words(name)) or (is_indexed and not _is_mixable(name, tensor)):
+    is_unmixed = name in indexed or _STORES.intersection(_words(name))
+    if is_unmixed or (is_bound and not isinstance(tensor, nn.Parameter)):
         return buffers.WHOLE
     return buffers.MEAN

@@ -25,7 +25,7 @@ from fl_client.compute.building import (
 )
 from fl_client.compute.changed_buffers import changed_buffers, same, write_marks
 from fl_client.compute.devices import own_randomness
-from fl_client.compute.pretrained import is_pretrained, varies
+from fl_client.compute.pretrained import looks_pretrained, varies
 from fl_client.data.batches import takes_whole_batches
 
 log = structlog.get_logger()
@@ -51,7 +51,7 @@ class ModelSlot:
         self._hold_norms = hold_norms
         self.model, _ = build_model(recipe, app, None, hold_norms, str(device))
         self.manifest = describe(self.model, recipe)
-        self.is_pretrained = is_pretrained(self.model)
+        self.is_pretrained = looks_pretrained(self.model) and self._trains_unseeded_weights()
         self.has_teacher = any(map(is_paired, self.model.modules()))
         self._marks: dict[str, tuple[Tensor, int]] = {}
         # Much faster on a CPU, but an app's model may call view(), which that would break.
@@ -78,6 +78,15 @@ class ModelSlot:
             for name, buffer in self.model.named_buffers()
             if id(buffer) not in stored and not buffer.is_sparse
         }
+
+    def _trains_unseeded_weights(self) -> bool:
+        """Whether some weights are not the seed's, as they would be after any initialisation."""
+        reseeded = digests_under_another_seed(self._recipe, self._app)
+        return any(
+            varies(parameter) and tensor_digest(to_array(parameter)) == reseeded.get(name)
+            for name, parameter in self.tensors().items()
+            if parameter.requires_grad
+        )
 
     def tensors(self) -> dict[str, Tensor]:
         """Returns the model's state dict, with its own tensors and not copies."""

@@ -134,7 +134,13 @@ class Progress:
         all_resting = failures >= FAILURES_BEFORE_REST * clients
         missed_quorum = failures != 0 and run.attempt > before.attempt
         if all_resting or missed_quorum:
-            return f"round {run.version + 1} keeps failing: {run.last_failure}"
+            is_trained = run.version >= run.last_round(self._config.rounds)
+            what = (
+                f"the evaluation of round {run.version}"
+                if is_trained
+                else f"round {run.version + 1}"
+            )
+            return f"{what} keeps failing: {run.last_failure}"
         return None
 
 

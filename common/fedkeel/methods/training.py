@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain, islice
-from statistics import harmonic_mean
+from statistics import harmonic_mean, median_low
 from typing import TYPE_CHECKING, Any, Protocol
 
 from fedkeel.batch import Batch
@@ -72,14 +72,19 @@ class Site(Protocol):
         """Waits for the whole cohort's `values`. Returns their average and the cohort's size."""
 
 
+_HEAVIEST = 10  # How many times as much as an unweighted sample one may count.
+
+
 def relative_weights(class_weights: Sequence[float]) -> list[float]:
     """Returns class weights on the one scale that every batch and every client uses.
 
-    PyTorch divides by each batch's own total, which cancels the weights in a batch of one class. If
-    the weights are inverse to the classes' frequencies, their harmonic mean is their mean over the
-    samples, so the loss keeps its usual size.
+    PyTorch divides by each batch's own total, which cancels the weights in a batch of one class.
+    The right divisor is their mean over all samples, which no client knows. If they are inverse to
+    the classes' frequencies, that is their harmonic mean. If they are not, that mean may be far too
+    small, so the divisor is raised until neither a usual step nor the longest can run wild.
     """
-    unit = harmonic_mean([weight for weight in class_weights if weight])
+    weights = [weight for weight in class_weights if weight]
+    unit = max(harmonic_mean(weights), median_low(weights), max(weights) / _HEAVIEST)
     return [weight / unit for weight in class_weights]
 
 

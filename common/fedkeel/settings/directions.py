@@ -17,12 +17,16 @@ _NEUTRAL = {
     *("macro", "micro", "weighted", "balanced", "top", "at", "label", "exact", "roc", "pr"),
     *("pixel", "token"),
 }
+_TURNING = {
+    *("neg", "negative", "minus", "inv", "inverse", "per"),
+    *("reduction", "decrease", "drop", "gain", "improvement"),
+}
 
 
 def direction_of(metric: str) -> str | None:
     """Returns "max" or "min", or None for a name such as "accuracy_drop" or "regret"."""
     words = [word for word in metric.lower().split("_") if word]
-    if "neg" in words or "negative" in words:
+    if _TURNING.intersection(words):
         return None
     known = [word if word in _LOWER | _HIGHER else re.sub(r"\d+$", "", word) for word in words]
     telling = [word for word in known if word and word not in _NEUTRAL]

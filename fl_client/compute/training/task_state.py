@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_map_only
 
 from fedkeel.errors import TaskError
 from fedkeel.tensors.bundles import Array, Arrays
@@ -29,6 +30,7 @@ def stored_state(state: dict[str, Any]) -> dict[str, Array]:
     """Returns what `read_state` reads, or raises a TaskError that names a value it could not."""
     if not state:
         return {}
+    state = tree_map_only(np.generic, lambda number: number.item(), state)
     if not _is_plain(state):
         key = next(key for key, value in state.items() if not _is_plain({key: value}))
         raise TaskError(

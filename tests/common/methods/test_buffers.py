@@ -208,7 +208,6 @@ class Ring(nn.Module):
         self.head = nn.Linear(10, 5)
         self.register_buffer("keys", functional.normalize(torch.randn(size, 10)))
         self.register_buffer("at", torch.zeros(1, dtype=dtype))
-        self.register_buffer("running_mean", torch.zeros(10))
 
     def forward(self, x):
         if self.training:
@@ -216,7 +215,6 @@ class Ring(nn.Module):
                 functional.normalize(x)
             )
             self.at[0] = (self.at + len(x)) % len(self.keys)
-            self.running_mean.lerp_(x.mean(0), 0.5)
         return self.head(x)
 
 
@@ -230,8 +228,6 @@ def test_a_queue_and_its_pointer_come_whole_from_one_site(size, dtype):
     assert run.model["at"] == 200 % size
     largest = functional.normalize(sites[0].tensors[0])
     assert torch.cdist(torch.tensor(run.model["keys"]), largest).min(1).values.max() < 1e-2
-    sent = [update["buffer-mean/running_mean"] for update in run.updates.values()]
-    np.testing.assert_allclose(run.model["running_mean"], np.average(sent, 0, [200, 120]), 1e-5)
 
 
 class Holding(nn.Sequential):
@@ -295,3 +291,32 @@ def test_a_model_that_comes_in_eval_mode_is_not_held_and_one_that_holds_in_forwa
     assert len(InProcessRun(model=pretrained).manifest.layers) == 2
     with pytest.raises(UserError, match=r"batch norm '1' in eval mode"):
         InProcessRun(app=App(model=lambda setup: Holding("in forward"))).run()
+
+
+class Counted(nn.Linear):
+    """Moving averages whose ratio is a mean, beside a count of steps."""
+
+    def __init__(self, counter):
+        super().__init__(1, 3)
+        self.register_buffer("embed_avg", torch.zeros(1))
+        self.register_buffer("cluster_size", torch.full((1,), 0.5))
+        self.register_buffer(counter, torch.zeros((), dtype=torch.long))
+        self.counter = counter
+
+    def forward(self, x):
+        if self.training:
+            getattr(self, self.counter).add_(1)
+            self.embed_avg.lerp_(x.sum(0), 0.9)
+            self.cluster_size.lerp_(x.new_tensor([len(x)]), 0.9)
+        return super().forward(x)
+
+
+@pytest.mark.parametrize(("counter", "mean"), [("steps", (3 * 1 + 1 * 5) / 4), ("position", 1)])
+def test_a_layers_averages_stay_together_and_a_count_of_steps_does_not_hold_them(counter, mean):
+    sites = [
+        TensorDataset(torch.full((size, 1), value), torch.zeros(size, dtype=torch.long))
+        for size, value in ((96, 1.0), (32, 5.0))
+    ]
+    model = InProcessRun((), sites, lambda setup: Counted(counter), rounds=1).run().model
+    assert model["embed_avg"] / model["cluster_size"] == pytest.approx(mean, rel=1e-4)
+    assert model[counter] == 24

@@ -1,5 +1,6 @@
 """Simulated clients of one process pass nothing on through the app's own variables."""
 
+import itertools
 import random
 
 import numpy as np
@@ -46,8 +47,13 @@ def kept_on_a_class(model, client):
 
 
 def kept_in_a_tensor():
-    total = torch.zeros(1)
-    return lambda model, client: total.add_(1).gt(100).item()
+    total = torch.zeros(100_000)
+    return lambda model, client: total.add_(1).gt(100).any().item()
+
+
+def kept_in_an_iterator():
+    calls = itertools.count()
+    return lambda model, client: next(calls)
 
 
 def tasks(train, notes):
@@ -70,6 +76,7 @@ def tasks(train, notes):
         (kept_in_a_default, "`kept_in_a_default|`train"),
         (kept_on_a_class, "`Counter`"),
         (kept_in_a_tensor(), "`total`"),
+        (kept_in_an_iterator(), "`calls`"),
     ],
 )
 def test_state_that_decides_a_result_is_refused_by_name(train, name):
@@ -92,6 +99,20 @@ def test_a_cache_or_a_log_is_put_back_so_that_each_client_fills_its_own():
     assert (cache, log) == ({}, [])
     (note,) = notes
     assert "`cache`, `log`" in note
+
+
+def test_state_that_shows_only_later_is_each_clients_own_as_on_a_device():
+    steps, total = 0, torch.zeros(())
+
+    def train(model, client):
+        nonlocal steps
+        steps += 1
+        total.add_(len(client))
+        return steps > 2 and total.item()
+
+    task = tasks(train, [])
+    assert [task(client) for client in ["a", "bb"] * 4] == [False] * 4 + [3, 6, 4, 8]
+    assert (steps, total) == (0, 0)
 
 
 @pytest.mark.parametrize(

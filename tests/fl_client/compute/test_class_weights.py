@@ -57,3 +57,11 @@ def test_the_limit_on_a_gradient_does_not_take_a_heavy_classs_weight_back():
         return np.abs(run.model["bias"]).max()
 
     assert step(site(0, 1, 0)) / step(site(1, 0, 0)) == pytest.approx(100)
+
+
+@pytest.mark.parametrize("weights", [[0.001, 1], [1, 1000]])
+def test_weights_that_are_not_inverse_to_the_frequencies_do_not_blow_training_up(weights):
+    sites = [site(60, 60, 0), site(60, 60, 1)]
+    run = InProcessRun((), sites, zeros, rounds=4, training={"class_weights": weights}).run()
+    x, y = sites[0].tensors
+    assert functional.cross_entropy(run.stock()(x), y, torch.tensor(weights) * 1.0) < 0.02

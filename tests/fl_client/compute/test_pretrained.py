@@ -31,7 +31,7 @@ def layer_normed():
 
 
 @pytest.fixture(scope="module")
-def builders():
+def builders(tmp_path_factory):
     saved = {build: trained(build) for build in (plain, layer_normed, small_cnn)}
 
     def loaded(build):
@@ -51,7 +51,17 @@ def builders():
         (model := small_cnn())(samples(4, 0).tensors[0])
         return model
 
+    def initialised():
+        for parameter in (model := layer_normed()).parameters():
+            nn.init.uniform_(parameter, -0.08, 0.08)
+        model.load_state_dict(model.state_dict())
+        return model
+
+    torch.save(saved[plain], whole := tmp_path_factory.mktemp("saved") / "whole.pt")
     return {
+        "initialised": initialised,
+        "saved whole": lambda: torch.load(whole, weights_only=False),
+        "loaded and copied": lambda: copy.deepcopy(loaded(plain)),
         "loaded": lambda: loaded(plain),
         "loaded, with batch norm": lambda: loaded(small_cnn),
         "copied": lambda: copy.deepcopy(saved[layer_normed]),
@@ -71,6 +81,9 @@ def builders():
         ("loaded", {"training": {"lr": 0.3}}, 0.3),
         ("loaded", {"training": {"scale_lr": False}}, 0.01),
         ("frozen, with a new head", {}, 0.01),
+        ("saved whole", {}, 0.001),
+        ("loaded and copied", {}, 0.001),
+        ("initialised", {}, 0.01),
         ("new", {}, 0.01),
         ("seeded", {}, 0.01),
         ("run once", {}, 0.01),

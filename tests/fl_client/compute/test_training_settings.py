@@ -1,7 +1,6 @@
 """Each [training] setting trains as the same in plain PyTorch does."""
 
 import math
-import statistics
 import threading
 
 import numpy as np
@@ -78,7 +77,7 @@ def test_optimisers_and_rates(training, optimiser):
 def test_smoothing_and_class_weights_change_training_and_not_the_test_loss():
     training = {"label_smoothing": 0.2, "class_weights": [1, 5, 0.5]}
     first, found = trained(config(**training))
-    weights = torch.tensor([1, 5, 0.5]) / statistics.harmonic_mean([1, 5, 0.5])
+    weights = torch.tensor([1, 5, 0.5])  # Their median is 1, so they stay as they are.
 
     def loss(logits, target):
         each = functional.cross_entropy(
