@@ -16,8 +16,9 @@ from pathlib import Path
 
 import numpy as np
 
+from fedkeel.methods import Summed
 from fedkeel.privacy import shares
-from fedkeel.privacy.additive import Summed, Weights
+from fedkeel.privacy.additive import Weights
 from fedkeel.privacy.encoding import UpdateCode
 from fedkeel.privacy.member import SEALED_BYTES, Member
 from fedkeel.privacy.opening import OpenedSum, Opening

@@ -23,6 +23,8 @@ from fedkeel.process.memory import collect_garbage_seldom, return_freed_memory
 from fedkeel.protocol import clocks, transport
 from fedkeel.protocol.credentials import Credentials, read_certificate
 from fedkeel.settings.config import Config
+from fedkeel.settings.privacy_checks import check_methods_declare_sums
+from fedkeel.tensors.bundles import Arrays
 from fedkeel.v1.admin_pb2_grpc import add_AdminServiceServicer_to_server
 from fedkeel.v1.federation_pb2_grpc import (
     FederationServiceServicer,
@@ -48,8 +50,8 @@ from fl_server.running.overview import Overview
 from fl_server.running.presence import Presence
 from fl_server.running.scheduler import Scheduler
 from fl_server.running.slot import Slot
-from fl_server.storage.first_weights import read_first_weights
-from fl_server.storage.ledger import LEDGER
+from fl_server.storage.first_weights import is_safetensors, read_first_weights
+from fl_server.storage.ledger import LEDGER, Ledger
 from fl_server.storage.resume import (
     check_resume,
     check_unused,
@@ -78,6 +80,23 @@ class Options:
     forget_after_s: float | None = None  # The absence after which a device is forgotten.
     trusts_names: bool = False  # Even under TLS, a caller is whichever client it says it is.
     trackers: Trackers = field(default_factory=Trackers)
+    converted_weights: Path | None = None  # The tensors of `model.weights`, as safetensors.
+
+
+def _first_weights(config: Config, options: Options) -> Arrays | None:
+    """Returns the tensors of `model.weights`, unless the stored run has no more need of them."""
+    if not (file := config.model.weights):
+        return None
+    with Ledger.reading(options.state) as ledger:
+        if ledger and ledger.run().version >= 0:
+            return None
+        if options.converted_weights:
+            config = config.with_values({"model.weights": str(options.converted_weights)})
+        elif ledger and ledger.run().stock and not is_safetensors(Path(file)):
+            then, now = ledger.settings(), stored_settings(config)
+            if then["model"]["weights"] == now["model"]["weights"]:  # Its tensors are in a blob.
+                return None
+    return read_first_weights(config)
 
 
 async def serve(config: Config | None, options: Options) -> None:
@@ -86,9 +105,11 @@ async def serve(config: Config | None, options: Options) -> None:
     Without one it stands, and runs what is submitted. Nothing is written until all is checked.
     """
     state = options.state
+    if config:
+        check_methods_declare_sums(config)
     if config and not (state / LEDGER).exists():  # A stored run is checked against its ledger.
         check_model_is_described(config)
-        read_first_weights(config)  # Only to refuse a bad file now. It is read again later.
+        _first_weights(config, options)  # Only to refuse a bad file now. It is read again later.
     authority = None if options.credentials else Authority.open(state)
     credentials = authority.server_credentials() if authority else options.credentials
     _check_transport(options, credentials)
@@ -124,7 +145,7 @@ async def serve(config: Config | None, options: Options) -> None:
             scheduler, settings = None, stored_settings(config)
             stack.enter_context(options.trackers.following(state, state.resolve().name))
             run = stack.enter_context(
-                slot.opened(FIRST, state, config, settings, read_first_weights(config))
+                slot.opened(FIRST, state, config, settings, _first_weights(config, options))
             )
             drive = run.driver.run
             ends += [] if options.stay else [run.driver.finished]

@@ -9,7 +9,7 @@ from fedkeel.protocol.wire import CHUNK_BYTES
 from fedkeel.settings.config_file import load
 from fedkeel.tensors.bundles import Arrays, Layout
 from fedkeel.v1 import admin_pb2 as pb
-from fl_server.interface.operations import read_first_weights
+from fl_lab.local.checkpoints import read_weights
 
 
 class Weights:
@@ -36,7 +36,7 @@ def read(
     config = load(file, overrides)
     if origin and any(each.partition("=")[0].strip() == "model.weights" for each in overrides):
         raise UserError("both --from and --set model.weights are given; remove one")
-    weights = Weights(None if origin else read_first_weights(config))
+    weights = Weights(None if origin else read_weights(config))
     settings = config.model_dump(
         mode="json", exclude_unset=True, exclude={"simulation": True, "model": {"weights"}}
     )

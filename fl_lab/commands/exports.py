@@ -89,6 +89,23 @@ def export(
 
 
 @app.command()
+def convert(
+    checkpoint: Annotated[Path, typer.Argument(metavar="CHECKPOINT", help="From torch.save.")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="Ends in .safetensors.")],
+) -> None:
+    """Write a PyTorch checkpoint's weights as safetensors, for a server's model.weights."""
+    with command.reporting():
+        if out.suffix.lower() != ".safetensors":
+            raise UserError(f"--out {out} does not end in .safetensors; try first.safetensors")
+        from fl_lab.local import checkpoints
+        from fl_server.interface.local import is_safetensors
+
+        if is_safetensors(checkpoint):
+            raise UserError(f"{checkpoint} is a safetensors file already; use it as it is")
+        print(f"Wrote {checkpoints.convert(checkpoint, out)} tensors to {out}.")
+
+
+@app.command()
 def predict(
     model: Model,
     data: Data,

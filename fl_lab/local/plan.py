@@ -39,6 +39,7 @@ class Plan:
     app: App
     label: str = ""  # What its progress is shown as, in place of its method.
     packed: PackedApp | None = None  # If the app was given as an object, and not by name.
+    same_app: bool = False  # The user says that a stored run began with this app.
     ranked: bool = True  # Whether its versions must have the score that picks the best.
 
     @property

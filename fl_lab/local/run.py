@@ -15,6 +15,7 @@ from fedkeel.process.disk import claim, reading_json, replace_file, write_json
 from fedkeel.process.machine import cores
 from fedkeel.settings.config import Config
 from fl_client.interface.stored import has_finished
+from fl_lab.local import checkpoints
 from fl_lab.local.apps.packed import DIGEST_PREFIX
 from fl_lab.local.cluster.placement import Cluster, RayHost
 from fl_lab.local.overview import overview
@@ -31,7 +32,8 @@ from fl_server.interface.tracking import Trackers
 FORMAT = 1
 _RUN_FILE = "run.json"  # It holds digests of the data and the app that the run began with.
 _LOGS = "logs"
-_RUN_ENTRIES = (_RUN_FILE, SETTINGS, SERVER, CLIENTS, _LOGS)
+_CONVERTED = "converted-weights.tmp"  # `model.weights` as safetensors, until the server has it.
+_RUN_ENTRIES = (_RUN_FILE, SETTINGS, SERVER, CLIENTS, _LOGS, _CONVERTED)
 _WATCH_S = 0.2
 
 
@@ -57,7 +59,8 @@ def run_plan(
     trackers: Trackers | None = None,
 ) -> Version:
     """Does the same as `run`, for a plan that is already made."""
-    server_side.check_first_weights(plan.config)
+    if plan.config.model.weights and not server_side.committed_rounds(out / SERVER):
+        checkpoints.read_weights(plan.config)  # Only to refuse a bad file before any is written.
     if resources.cluster:
         processes = resources.cluster.processes(plan)
     else:
@@ -123,14 +126,18 @@ def _starts_afresh(out: Path, plan: Plan, digests: dict[str, str]) -> bool:
         _remove_run(out)
         return True
     server_side.check_resume(out / SERVER, plan.config)
-    if not same_app and _finished(out, plan):
-        raise UserError(f"{out} holds a finished run of the app as it was; choose another --out")
-    if not same_app and (began_with_object or plan.packed):
-        # Such an app may hold its data, so going on could mix two experiments.
-        raise UserError(
-            f"{out} holds a run of the app as it was; restore the app's code and the values that "
-            "it uses to resume, or choose another --out"
-        )
+    if not (same_app or plan.same_app):
+        if began_with_object or plan.packed:
+            # Such an app may hold its data, so going on could mix two experiments.
+            raise UserError(
+                f"{out} holds a run of an app that cannot be shown to be this one; if its code "
+                "and data are the same, call fl_lab.simulate with same_app=True, or else choose "
+                "another folder"
+            )
+        if _finished(out, plan):
+            raise UserError(
+                f"{out} holds a finished run of the app as it was; choose another --out"
+            )
     if not same_data:
         raise UserError(
             f"{out} holds a run on other data; restore simulation.data to resume, "
@@ -174,6 +181,10 @@ def _supervise(
     before = _progress(out, config)
 
     with ExitStack() as stack:
+        converted = None
+        stack.callback((out / _CONVERTED).unlink, missing_ok=True)
+        if not before.committed and (checkpoint := checkpoints.checkpoint_of(config)):
+            checkpoints.convert(checkpoint, converted := out / _CONVERTED)
         label = plan.label or config.title
         bar = stack.enter_context(Bar(label))
         display = RunProgress(bar, label, config.rounds, before.committed)
@@ -188,7 +199,8 @@ def _supervise(
         server = Child("fl_lab.local.server_process", out / _LOGS / "server.log")
         stack.callback(server.stop)  # It stops first, so that it logs no lost clients.
         places = {"config": str(out / SETTINGS), "state": str(out / SERVER)}
-        server.send(places | {"metrics": metrics, "reach": reach})
+        weights = str(converted) if converted else None
+        server.send(places | {"metrics": metrics, "reach": reach, "weights": weights})
         shared: dict[str, object] = {
             "server": _wait_for_address(server),
             "app": config.simulation.app,
@@ -197,6 +209,7 @@ def _supervise(
             "threads": threads_each(config, resources.cpus, len(hosts)),
             "states": str(out / CLIENTS),
         }
+        (out / _CONVERTED).unlink(missing_ok=True)
         for line in () if plan.label else overview(plan):
             bar.say(line)
         for index, (host, shares) in enumerate(zip(hosts, groups, strict=True)):

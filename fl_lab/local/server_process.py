@@ -16,7 +16,7 @@ def main() -> None:
     command.start_daemon(command.LogFormat.TEXT)
     with parent.reporting():
         metrics = Address.parse(arguments["metrics"], "--metrics") if arguments["metrics"] else None
-        reach = arguments["reach"]
+        reach, weights = arguments["reach"], arguments["weights"]
         serve(
             load(Path(arguments["config"]), ()),
             Path(arguments["state"]),
@@ -24,6 +24,7 @@ def main() -> None:
             on_listening=lambda address: parent.tell(address=str(address)),
             host=reach["host"] if reach else "127.0.0.1",
             credentials=Credentials(*reach["credentials"]) if reach else None,
+            converted_weights=Path(weights) if weights else None,
         )
 
 

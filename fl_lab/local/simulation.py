@@ -83,7 +83,8 @@ class Run:
         if self._model_digest and self._model_digest != _model_digest(self._app):
             raise UserError(
                 "something that the app's model function uses has changed since the run, so it "
-                "could build another model; restore that, and call model() again"
+                "could build another model; restore that, call simulate again with "
+                "same_app=True, and use the run that it returns"
             )
         with random_state_kept():
             module = forms.module_of(gathered.export, _building_copies(self._app))
@@ -120,6 +121,7 @@ def simulate(
     baselines: bool = False,
     tensorboard: AnyPath | None = None,
     mlflow: AnyPath | None = None,
+    same_app: bool = False,
 ) -> Run:
     """Runs a federation on this machine, as `fedkeel run` does, and returns it when it is over.
 
@@ -132,12 +134,16 @@ def simulate(
         baselines: whether to also train each site alone, and all the data in one place.
         tensorboard: a folder to write TensorBoard's event files in.
         mlflow: the tracking URI of an MLflow store to log to.
+        same_app: your word that the run in `out` began with this app, so that it resumes even if
+            that cannot be shown, as after a notebook's restart.
 
     Raises:
         fedkeel.UserError: for bad input or a failed run. An app's traceback is its note.
     """
     if not isinstance(app, App | str | None):
         raise UserError(f'app is a {type(app).__name__}; give a fedkeel.App or "module:object"')
+    if not isinstance(same_app, bool):
+        raise UserError(f"same_app is {same_app!r:.80}; give True or False")
     with _os_errors_explained():
         config = _read_settings(settings, app)
         trackers = Trackers.checked(
@@ -150,7 +156,14 @@ def simulate(
             atexit.register(shutil.rmtree, out, ignore_errors=True)
         folder = Path(_path("out", out)).expanduser().absolute()
         return run_and_describe(
-            config, folder, show_line, str(device), baselines, trackers, packed=packed
+            config,
+            folder,
+            show_line,
+            str(device),
+            baselines,
+            trackers,
+            packed=packed,
+            same_app=same_app,
         )
 
 
@@ -163,11 +176,13 @@ def run_and_describe(
     trackers: Trackers,
     *,
     packed: PackedApp | None = None,
+    same_app: bool = False,
     metrics: str | None = None,
     cluster: Cluster | None = None,
 ) -> Run:
     """Runs or resumes a federation and any baselines, and gives `say` their scores in lines."""
-    plan, resources = plan_for(config, out, packed), Resources(device, cores(), cluster=cluster)
+    plan = replace(plan_for(config, out, packed), same_app=same_app)
+    resources = Resources(device, cores(), cluster=cluster)
     if baselines:
         check_comparable(plan)
     last = run_plan(plan, out, resources, metrics, trackers)

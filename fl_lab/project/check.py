@@ -15,12 +15,14 @@ from fedkeel.protocol import regression
 from fedkeel.protocol.tasks import NOT_A_MEAN, TEST
 from fedkeel.settings.config import Config
 from fedkeel.settings.model import Model
+from fedkeel.settings.privacy_checks import check_methods_declare_sums
 from fedkeel.tensors.class_counts import ClassCounts
 from fedkeel.tensors.manifest import Role
 from fl_client.interface import running
 from fl_client.interface.data import Data, Splits
 from fl_client.interface.survey import check_from_file, survey
 from fl_client.interface.trial import IGNORED, TrialClient
+from fl_lab.local.checkpoints import read_weights
 from fl_lab.project import privacy
 from fl_lab.project.advice import advice
 from fl_lab.results.history import describe_score
@@ -60,6 +62,7 @@ def check(config: Config, app: App, root: Path, device: str) -> Iterator[str]:
 
 
 def _privacy(config: Config, given: Model, samples: int) -> Iterator[str]:
+    check_methods_declare_sums(config)
     check_from_file(config.model_copy(update={"model": given}), config)
     if config.simulation.data and not config.round.roster:
         yield "note: `fedkeel run` plans for its own number of clients; round.roster does so here"
@@ -121,13 +124,13 @@ def _trial_round(
     client = TrialClient(config, app, device)
     manifest = client.manifest
     server = TrialServer(config, manifest, lambda: running("the server's aggregation"))
-    first_weights, note = client.first_weights(server.given_weights)
+    first_weights, note = client.first_weights(read_weights(config))
     model = server.start(first_weights)
     trained = sum(model[name].size for name in manifest.names(Role.TRAINED))
     update_mb = config.update_layout(manifest, 0).size / 1e6
     yield f"model: {trained:,} trained values on {client.device}; an update is {update_mb:.2f} MB"
     yield from (f"note: {text}" for text in client.notes)
-    if server.given_weights:
+    if config.model.weights:
         yield f"first weights: {note}"
     if held := client.held_norms():
         yield f"note: {len(held)} batch-norm layers keep their statistics, such as {held[0]!r}"

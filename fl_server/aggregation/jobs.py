@@ -171,12 +171,14 @@ class Aggregation:
             manifest, base.number, before, after, updates, job.clients, job.state_lost
         )
         overlay, objective_state = objective.advance(objective_state, closing)
-        merged = norm.merge(model, manifest, base.number, in_range) if in_range.each else {}
+        merged = norm.merge(model, manifest, base.number, in_range) if in_range else {}
         advanced = self._advance(model, base.number, pooled)
         changed = self._typed({**after, **overlay, **merged, **advanced})
         fixed = self._take_fixed(changed)
         # Once a buffer has changed it lies among the weights, so the constants travel once.
-        moved = model | changed | buffers.merge(with_constants, manifest, in_range)
+        moved = model | changed
+        if not in_range.is_sum:  # A sum holds no buffers.
+            moved |= buffers.merge(with_constants, manifest, in_range)
         moved |= buffers.singular_vectors(moved, manifest)
 
         served = self._serve(model, pooled) if job.serve else ""

@@ -5,12 +5,12 @@ server clips each result, adds them up and adds the noise itself.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from fedkeel.methods.updates import Averaging, Update, Updates
 from fedkeel.privacy import noise, score_encoding
+from fedkeel.privacy.additive import SummedUpdates
 from fedkeel.privacy.clipped_moments import ClippedMoments
 from fedkeel.privacy.opening import OpenedSum
 from fedkeel.protocol.tasks import Kind, Score
@@ -23,15 +23,6 @@ from fedkeel.tensors.moments import Moments, Statistics
 from fedkeel.tensors.packing import unpacked
 from fl_server.core.effects import Commit, Masked
 from fl_server.core.records import Task
-
-
-@dataclass(frozen=True)
-class _Mean(Updates):
-    """Updates that are all the same mean, as many as there were. A sum of them takes one pass."""
-
-    def _sum(self, key: str, factors: Sequence[float]) -> Array:
-        first = Updates(self.each[:1], self.averaging)
-        return first._sum(key, [sum(factors)])
 
 
 class Sums:
@@ -58,14 +49,14 @@ class Sums:
     def updates(self, job: Commit) -> tuple[Updates, float | None]:
         """Returns a round's updates, and their mean loss if that is released."""
         config, count = self._config, len(job.updates)
-        if self._masked:
-            code = update_code(config, self._manifest, job.base.number, self._masked.opening.size)
-            opened = self._opened(Kind.TRAINING, job.updates)
-            mean, loss = code.decode(opened, self._masked.weights, config.round.clients)
-        else:
-            mean, loss = self._noised_mean(job), None
         samples = sum(task.samples for task in job.updates)
-        return _Mean([Update(mean, samples / count)] * count, Averaging()), loss
+        if not self._masked:
+            return SummedUpdates(self._noised_mean(job), count, samples, None, {}), None
+        code = update_code(config, self._manifest, job.base.number, self._masked.opening.size)
+        opened = self._opened(Kind.TRAINING, job.updates)
+        mean, loss = code.decode(opened, self._masked.weights, config.round.clients)
+        changes = None if config.privacy.level == "client" else code.summed_changes
+        return SummedUpdates(mean, count, samples, changes, code.channels), loss
 
     def _noised_mean(self, job: Commit) -> dict[str, Array]:
         """Divides by a fixed number, since one that depended on the data would tell of it."""

@@ -14,6 +14,7 @@ from fedkeel.protocol import clocks
 from fedkeel.protocol.tasks import MAX_NAME, is_client_name
 from fedkeel.settings.config import Config
 from fedkeel.settings.config_file import validate
+from fedkeel.settings.privacy_checks import check_methods_declare_sums
 from fedkeel.tensors.manifest import MAX_MODEL_BYTES
 from fedkeel.v1 import admin_pb2 as pb
 from fl_server.fleet import audit, origins
@@ -66,6 +67,7 @@ def _checked_settings(text: str) -> Config:
         )
     config = validate(tree, "the submitted settings")
     check_model_is_described(config)
+    check_methods_declare_sums(config)
     return config
 
 

@@ -13,18 +13,15 @@ from fl_server.core.clients.fleet import FAILURES_BEFORE_REST
 from fl_server.core.records import Run, Version
 from fl_server.core.scoring.criterion import Criterion
 from fl_server.identity.authority import Authority
-from fl_server.storage.first_weights import read_first_weights
+from fl_server.storage.first_weights import checked_weights as checked_weights
+from fl_server.storage.first_weights import is_safetensors as is_safetensors
+from fl_server.storage.first_weights import read_first_weights as read_first_weights
 from fl_server.storage.ledger import LEDGER, Ledger
 from fl_server.storage.resume import check_resume as check_resume
 from fl_server.storage.resume import stored_settings as stored_settings
 from fl_server.storage.resume import with_stored_defaults as with_stored_defaults
 
 STATE_FILE = LEDGER  # A folder that holds this file is a server's state folder.
-
-
-def check_first_weights(config: Config) -> None:
-    """Raises a UserError if a server could not start from `model.weights`."""
-    read_first_weights(config)
 
 
 def throwaway_credentials() -> tuple[Credentials, Credentials]:
@@ -46,6 +43,7 @@ def serve(
     on_listening: Callable[[Address], None],
     host: str,
     credentials: Credentials | None,
+    converted_weights: Path | None = None,
 ) -> None:
     """Serves on a free port until the run is over or a signal comes.
 
@@ -65,6 +63,7 @@ def serve(
         credentials=credentials,
         trusts_names=True,
         on_listening=on_listening,
+        converted_weights=converted_weights,
     )
     uvloop.run(daemon.serve(config, options))
 

@@ -27,7 +27,6 @@ from fl_server.identity.authority import AUTHORITY, Authority
 from fl_server.identity.durations import parse_duration as parse_duration
 from fl_server.identity.revocations import OperatorRole
 from fl_server.storage import recovery
-from fl_server.storage.first_weights import read_first_weights as read_first_weights
 from fl_server.storage.ledger import LEDGER
 from fl_server.storage.recovery import Verified as Verified
 from fl_server.storage.results import state_folder

@@ -15,7 +15,6 @@ from fl_server.api import score_validation, validation
 from fl_server.core.effects import Commit, Product, Start
 from fl_server.core.records import Lane, Task, Version
 from fl_server.core.scoring.pooling import CLIENT_MEAN as CLIENT_MEAN
-from fl_server.storage.first_weights import read_first_weights
 
 
 def as_user_error(refusal: Refusal) -> UserError:
@@ -36,7 +35,6 @@ class TrialServer:
         around_aggregation: Callable[[], AbstractContextManager[None]],
     ) -> None:
         validation.check_manifest(manifest, config)
-        self.given_weights = read_first_weights(config)  # From `model.weights`, if that is set.
         self._config = config
         self._manifest = manifest
         self._around_aggregation = around_aggregation
@@ -46,7 +44,7 @@ class TrialServer:
 
     def start(self, first_weights: Arrays) -> dict[str, Array]:
         """Makes version 0, and returns the tensors that a training task would be sent."""
-        expected = self._manifest.first(bool(self.given_weights))
+        expected = self._manifest.first(bool(self._config.model.weights))
         validation.check_first_weights(first_weights, expected)
         made = self._aggregate(Start(self._task(Kind.INITIAL, first_weights, 1)))
         self._version = Version(

@@ -1,5 +1,6 @@
-"""Reads `model.weights`: a state dict to start from, in safetensors or in PyTorch's format."""
+"""Reads and checks `model.weights`: a state dict to start from, in a safetensors file."""
 
+import shlex
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,6 @@ from fedkeel.errors import UserError
 from fedkeel.settings.config import Config
 from fedkeel.tensors.bundles import Array, Layout, read_safetensors
 from fedkeel.tensors.manifest import MAX_MODEL_BYTES
-from fl_server.storage.checkpoints import read_checkpoint
 
 
 def read_first_weights(config: Config) -> dict[str, Array] | None:
@@ -18,17 +18,24 @@ def read_first_weights(config: Config) -> dict[str, Array] | None:
         return None
     path = Path(config.model.weights)
     if not path.is_file():
+        raise UserError(f"model.weights: {path} is not a file; name a file of weights")
+    if not is_safetensors(path):
         raise UserError(
-            f"model.weights: {path} is not a file; name a .safetensors, .pt or .pth file"
+            f"model.weights: {path} is not a safetensors file, and a server reads no other; run "
+            f"`fedkeel convert {shlex.quote(str(path))} --out first.safetensors`, and name that"
         )
     try:
-        arrays = _read(path)
-        size = Layout.of(arrays).size
+        arrays = read_safetensors(path)[0]
     except (SafetensorError, ValueError, TypeError, KeyError, AttributeError) as error:
         raise UserError(
-            f"model.weights: cannot use {path} ({error}); save the model's state_dict() alone, "
-            "with torch.save or safetensors"
+            f"model.weights: cannot use {path} ({error}); save the model's state_dict() again"
         ) from None
+    return checked_weights(arrays, path)
+
+
+def checked_weights(arrays: dict[str, Array], path: Path) -> dict[str, Array]:
+    """Returns the tensors that were read from `path` as a run starts from them, or refuses them."""
+    size = Layout.of(arrays).size
     if not arrays or size > MAX_MODEL_BYTES:
         raise UserError(f"model.weights: {path} is empty, or over {MAX_MODEL_BYTES >> 30} GiB")
     for name, array in arrays.items():
@@ -44,7 +51,3 @@ def read_first_weights(config: Config) -> dict[str, Array] | None:
 def is_safetensors(path: Path) -> bool:
     with path.open("rb") as file:
         return file.read(9)[8:] == b"{"  # Its header's length comes first.
-
-
-def _read(path: Path) -> dict[str, Array]:
-    return read_safetensors(path)[0] if is_safetensors(path) else read_checkpoint(path)

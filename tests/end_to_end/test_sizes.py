@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from safetensors.torch import save_file
 
 from fedkeel.errors import Reason
 from fedkeel.protocol import wire
@@ -75,8 +76,8 @@ def test_a_wide_model_trains_and_its_frozen_base_is_fetched_once_across_restarts
     (data := tmp_path / "data").mkdir()
     weights = {"0.weight": torch.randn(WIDE, 2), "0.bias": torch.randn(WIDE)}
     weights |= {"1.weight": torch.ones(WIDE), "1.bias": torch.zeros(WIDE)}
-    torch.save({f"module.{name}": w for name, w in weights.items()}, tmp_path / "first.pth")
-    model = {"name": "app", "classes": None, "weights": str(tmp_path / "first.pth")}
+    save_file({f"module.{name}": w for name, w in weights.items()}, tmp_path / "first")
+    model = {"name": "app", "classes": None, "weights": str(tmp_path / "first")}
     sent = []
     for rounds in (1, 2):
         flags = "--stay", "--metrics", "127.0.0.1:0"

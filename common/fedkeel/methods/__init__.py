@@ -5,7 +5,7 @@ from fedkeel.methods.norms.base import Norm
 from fedkeel.methods.objectives.base import Objective
 from fedkeel.methods.rules.base import Rule
 from fedkeel.methods.training import LocalTraining
-from fedkeel.methods.updates import Updates
+from fedkeel.methods.updates import Summed, Updates
 from fedkeel.tensors.manifest import Channel, Role
 from fedkeel.tensors.moments import Moments
 
@@ -18,5 +18,6 @@ __all__ = [
     "Objective",
     "Role",
     "Rule",
+    "Summed",
     "Updates",
 ]

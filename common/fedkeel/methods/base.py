@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import ClassVar, NamedTuple, Self
 
 from fedkeel.methods.recipe import RecipeView
+from fedkeel.methods.updates import Summed
 from fedkeel.settings_base import Settings
 from fedkeel.tensors.bundles import Arrays
-from fedkeel.tensors.manifest import Entry, Manifest
+from fedkeel.tensors.manifest import Channel, Entry, Manifest
 
 
 class About(NamedTuple):
@@ -27,6 +29,9 @@ class Method(Settings):
     """
 
     about: ClassVar[About] = About()
+    # Whether it cannot work when [privacy] leaves the server only a sum. A text says why not.
+    # Each class that overrides a hook which is handed clients' values, or `sends`, must set it.
+    needs_single_values: ClassVar[bool | str] = False
 
     def resolved(self, rounds: int) -> Self:
         """Returns the method with the defaults that depend on the number of rounds filled in."""
@@ -41,6 +46,8 @@ class ClientMethod(Method):
     """A norm or an objective: it runs on clients, and may add to their updates."""
 
     personal: ClassVar[bool] = False  # Each client ends with a model of its own.
+    summed: ClassVar[Mapping[Channel, Summed]] = {}  # For masking: each channel of `sends`.
+    needs_single_values = False
 
     def sends(self, manifest: Manifest, version: int) -> dict[str, Entry]:
         """Returns the tensors that the method adds to an update of this version."""

@@ -5,8 +5,9 @@ import operator
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from functools import reduce
-from typing import NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -17,6 +18,14 @@ from fedkeel.tensors.moments import Moments, pool
 Centre = Callable[[Array], Array]  # A robust average, such as the median, of one row a client.
 
 _VALUES_AT_ONCE = 1 << 21  # The most values that a robust rule sorts at a time, over all clients.
+
+
+class Summed(Enum):
+    """How clients' values on a channel are weighted before they are added in a masked sum."""
+
+    BY_SAMPLES = auto()  # For `Updates.mix`.
+    EQUALLY = auto()  # For `Updates.total`.
+    AS_MOMENTS = auto()  # Only for the channels of `norms/training_moments.py`.
 
 
 @dataclass(frozen=True)
@@ -89,6 +98,10 @@ class Updates:
 
     each: Sequence[Update]
     averaging: Averaging
+    is_sum: ClassVar[bool] = False  # If true, they are all fresh, and `each` cannot be read.
+
+    def __len__(self) -> int:
+        return len(self.each)
 
     def fresh(self) -> Self:
         """Returns the updates that were trained from the newest version."""
@@ -121,6 +134,10 @@ class Updates:
     def total(self, channel: Channel, tensor: str) -> Array:
         """Returns the plain sum, with no weights, no discount and no robust rule's protection."""
         return self._sum(channel.key(tensor), [1.0] * len(self.each))
+
+    def with_moments(self, channel: Channel) -> Sequence[Update]:
+        """Returns the updates whose moments on a channel are to be pooled. Stale ones are not."""
+        return self.fresh().each
 
     def _weight_shares(self) -> list[float]:
         # Dividing by a discounted total would cancel the discount, so the total has none.

@@ -1,24 +1,18 @@
-"""Which methods work when the server sees only sums, and how each of their channels is summed."""
+"""Which methods work when the server sees only a sum, and the `Updates` that they then get."""
 
-import inspect
-from collections.abc import Iterator
-from enum import Enum, auto
-from types import CodeType, FunctionType
-from typing import NamedTuple
+import copy
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, NoReturn, Self
 
-from fedkeel.methods.base import Method
+from fedkeel.errors import UserError
+from fedkeel.methods.base import ClientMethod, Method
 from fedkeel.methods.objectives.base import Objective
-from fedkeel.methods.updates import Averaging, Update, Updates
+from fedkeel.methods.updates import Averaging, Summed, Update, Updates
+from fedkeel.tensors.bundles import Array, Arrays
+from fedkeel.tensors.manifest import Channel
 
-# The hooks in which a method is handed a round's updates.
-_HOOKS = ("apply", "weigh", "merge", "advance")
-
-
-class Summed(Enum):
-    """How clients' values on a channel are weighted before they are added."""
-
-    BY_SAMPLES = auto()  # As `Updates.mix` reads them.
-    EQUALLY = auto()  # As `Updates.total` reads them.
+# The hooks that a sum changes the meaning of. A norm's `advance` sees only pooled moments.
+_HOOKS = ("sends", "objection", "pool", "merge", "weigh", "apply")
 
 
 class Weights(NamedTuple):
@@ -31,58 +25,126 @@ class Weights(NamedTuple):
         return self.by_samples if summed is Summed.BY_SAMPLES else self.equally
 
 
-def _is_built_in(kind: type) -> bool:
-    return kind.__module__.startswith("fedkeel.methods.")
+class NotInSum(Exception):
+    """A method asked a sum for something that only single clients' values could give."""
 
 
-def _names_in(function: FunctionType, owner: type, seen: set[object]) -> Iterator[str]:
-    """Yields the names and texts in a function, and in those of its own package that it calls."""
-    seen.add(function)
-    package, codes = function.__module__.partition(".")[0], [function.__code__]
-    while codes:
-        code = codes.pop()
-        codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
-        yield from (constant for constant in code.co_consts if isinstance(constant, str))
-        for name in code.co_names:
-            yield name
-            called = function.__globals__.get(name) or getattr(owner, name, None)
-            is_own = isinstance(called, FunctionType) and called.__module__.startswith(package)
-            if is_own and called not in seen:
-                yield from _names_in(called, owner, seen)  # type: ignore[arg-type]
+class _Copies(Updates):
+    """Updates that are all the same mean, as many as there were. A sum of them takes one pass."""
+
+    def _sum(self, key: str, factors: Sequence[float]) -> Array:
+        return Updates(self.each[:1], self.averaging)._sum(key, [sum(factors)])
 
 
-def _hooks(method: Method, built_in: bool) -> Iterator[str]:
-    """Yields the names that a method's hooks use: in Fedkeel's own classes, or in the others."""
+class SummedUpdates(Updates):
+    """A round's updates as one sum. It refuses any reading that its weighting does not give.
+
+    `changes` is how the changes were summed, or None if the privacy level decides that, whatever a
+    method asks for. `channels` is how each other tensor was.
+    """
+
+    is_sum = True
+    averaging = Averaging()
+
+    def __init__(
+        self,
+        mean: Arrays,
+        count: int,
+        samples: float,
+        changes: Summed | None,
+        channels: Mapping[str, Summed],
+    ) -> None:
+        self._copies = _Copies([Update(mean, samples / count)] * count, self.averaging)
+        self._changes = changes
+        self._channels = channels
+        self.weighting = Summed.BY_SAMPLES  # What `change` and `mix` are asked for.
+
+    @property
+    def each(self) -> NoReturn:
+        raise NotInSum(
+            "[privacy] leaves the server only a sum, which has no Updates.each; use change, mix "
+            "or total, or set needs_single_values = True"
+        )
+
+    def __len__(self) -> int:
+        return len(self._copies)
+
+    def __repr__(self) -> str:
+        return f"<The sum of {len(self)} updates>"
+
+    def fresh(self) -> Self:
+        return self
+
+    def unweighted(self) -> Self:
+        equal = copy.copy(self)
+        equal._copies, equal.weighting = self._copies.unweighted(), Summed.EQUALLY
+        return equal
+
+    def change(self, tensor: str) -> Array:
+        if self._changes not in (None, self.weighting):
+            raise NotInSum(
+                "the changes were summed as the objective's `weigh` weights them, and a masked "
+                "sum cannot be weighted again; read them with that weighting"
+            )
+        return self._copies.change(tensor)
+
+    def mix(self, channel: Channel, tensor: str, old: Array) -> Array:
+        self._check(channel, self.weighting, "mix")
+        return self._copies.mix(channel, tensor, old)
+
+    def total(self, channel: Channel, tensor: str) -> Array:
+        self._check(channel, Summed.EQUALLY, "total")
+        return self._copies.total(channel, tensor)
+
+    def with_moments(self, channel: Channel) -> Sequence[Update]:
+        self._check(channel, Summed.AS_MOMENTS, "with_moments")
+        return self._copies.each
+
+    def _check(self, channel: Channel, needed: Summed, reading: str) -> None:
+        prefix = channel.key("")
+        found = {summed for key, summed in self._channels.items() if key.startswith(prefix)}
+        if found != {needed}:
+            raise NotInSum(
+                f"this Updates.{reading} needs the channel {channel.name!r} to be {needed}, and "
+                "it is not; change the method's `summed`, or how it reads that channel"
+            )
+
+
+def undeclared(method: Method) -> str | None:
+    """Names the line that a method lacks, if it overrides a hook and is silent about sums.
+
+    A base class's word does not hold for a hook that a subclass has replaced.
+    """
+    hooks = (*_HOOKS, "advance") if isinstance(method, Objective) else _HOOKS
     for kind in type(method).__mro__:
-        for hook in _HOOKS if _is_built_in(kind) == built_in else ():
-            if inspect.isfunction(function := vars(kind).get(hook)):
-                yield from _names_in(inspect.unwrap(function), type(method), set())
-
-
-def needs_single_values(method: Method) -> str | None:
-    """Says what a method does that a sum cannot serve, or returns None."""
-    own_classes = [kind for kind in type(method).__mro__ if not _is_built_in(kind)]
-    names = set(_hooks(method, built_in=False))
-    if "each" in names:
-        return "reads single clients' updates, through Updates.each"
-    if any(hook in vars(kind) for kind in own_classes for hook in ("pool", "objection")):
-        return "pools or checks single clients' values itself"
-    if getattr(method, "pooling", "exact") != "exact":
-        return "pools single clients' moments itself"
-    if "mix" in names and "total" in names | set(_hooks(method, built_in=True)):
-        return "reads its channels both as means and as totals"
+        if "needs_single_values" in vars(kind):
+            break
+        if own := [hook for hook in hooks if hook in vars(kind)]:
+            line = f"add `needs_single_values = False` to the class {kind.__name__}"
+            if "sends" in own:
+                line += ", and `summed = {CHANNEL: Summed.BY_SAMPLES}` (EQUALLY for Updates.total)"
+            if unused := [hook for hook in own if hook in ("pool", "objection")]:
+                return f"if it can do without its `{unused[0]}`, {line}"
+            return f"if it never reads Updates.each, {line}"
     return None
 
 
-def channels_of(method: Method) -> Summed:
-    names = {*_hooks(method, built_in=False), *_hooks(method, built_in=True)}
-    return Summed.EQUALLY if "total" in names else Summed.BY_SAMPLES
+def summing_of(method: ClientMethod, key: str) -> Summed:
+    """Returns how a tensor that the method sends is summed."""
+    for channel, summed in method.summed.items():
+        if key.startswith(channel.key("")) and isinstance(summed, Summed):
+            return summed
+    raise UserError(
+        f"{type(method).__name__} sends {key!r}, and does not say how privacy.masking is to sum "
+        f'it; add `summed = {{Channel("{key.partition("/")[0]}"): Summed.BY_SAMPLES}}` to that '
+        "class (EQUALLY for Updates.total)"
+    )
 
 
 def changes_under(objective: Objective) -> Summed | None:
-    """Returns how an objective weights the clients' changes, or None if in some other way."""
-    updates = Updates([Update({}, 2), Update({}, 3)], Averaging())
-    first, second = (update.weight for update in objective.weigh(updates).each)
-    if first == second:
-        return Summed.EQUALLY
-    return Summed.BY_SAMPLES if 3 * first == 2 * second else None
+    """Returns the weighting that an objective asks a sum for, or None if no sum can give it."""
+    try:
+        weighed = objective.weigh(SummedUpdates({}, 1, 1, None, {}))
+    except NotInSum:
+        return None
+    return weighed.weighting if isinstance(weighed, SummedUpdates) else None

@@ -12,8 +12,9 @@ import numpy as np
 
 from fedkeel.errors import TaskError
 from fedkeel.methods.norms.base import Norm
+from fedkeel.methods.updates import Summed
 from fedkeel.privacy import noise, shares
-from fedkeel.privacy.additive import Summed, Weights
+from fedkeel.privacy.additive import Weights
 from fedkeel.privacy.clipped_moments import ClippedMoments
 from fedkeel.privacy.opening import OpenedSum, SpoiledSum
 from fedkeel.tensors.bundles import DTYPES, SLICE, Array, Arrays, Layout, Spec, length
@@ -101,7 +102,7 @@ class UpdateCode:
     ) -> None:
         self._changes = {n: e for n, e in entries.items() if n.startswith(DELTA.key(""))}
         self._others = {n: e for n, e in entries.items() if n not in self._changes}
-        self._summed_changes, self._channels = changes, channels
+        self.summed_changes, self.channels = changes, channels
         self._counts_samples = counts_samples  # Whether training moments are pooled by samples.
         self._noised = noised
         self._most = noised.most if noised else MOST_CHANGE
@@ -111,8 +112,8 @@ class UpdateCode:
         self.layout = Layout(Spec(name, dtype, (size,)) for name, dtype, size in sizes)
 
     def _moment_layers(self) -> list[str]:
-        counts = (name.removeprefix("count/") for name in self._others if name.startswith("count/"))
-        return [n for n in counts if all(f"{c}/{n}" in self._others for c in _TRAINING_MOMENTS)]
+        moments = (name for name, summed in self.channels.items() if summed is Summed.AS_MOMENTS)
+        return [name.removeprefix("count/") for name in moments if name.startswith("count/")]
 
     def encode(
         self, update: Arrays, loss: float | None, weights: Weights, longest: float = 0
@@ -123,7 +124,7 @@ class UpdateCode:
         factor = longest / found if found > longest > 0 else 1.0
         if self._noised:
             factor = min(factor, self._noised.factor(found, len(narrow), self._step))
-        weight = 1 if self._noised else weights.of(self._summed_changes)
+        weight = 1 if self._noised else weights.of(self.summed_changes)
         for name, _, span in _spans(self._changes):
             values, out = update[name].reshape(-1), narrow[span]
             for start in range(0, len(values), SLICE):
@@ -140,7 +141,7 @@ class UpdateCode:
         return {NARROW: narrow, WIDE: self._encode_others(update, loss, weights)}
 
     def _encode_others(self, update: Arrays, loss: float | None, weights: Weights) -> Array:
-        values = {n: update[n].astype(float) * weights.of(self._channels[n]) for n in self._others}
+        values = {n: update[n].astype(float) * weights.of(self.channels[n]) for n in self._others}
         for layer in self._moment_layers():
             count, mean, variance, share = (update[f"{c}/{layer}"] for c in _TRAINING_MOMENTS)
             weight = (
@@ -160,7 +161,7 @@ class UpdateCode:
         self, opened: OpenedSum, weights: Weights, divisor: float = 1
     ) -> tuple[dict[str, Array], float | None]:
         """Returns the survivors' mean update and loss. A noised sum is divided by `divisor`."""
-        weight = divisor if self._noised else weights.of(self._summed_changes)
+        weight = divisor if self._noised else weights.of(self.summed_changes)
         most = 1.01 * self._most * (1 if self._noised else weight) / self._step
         flat, start = np.empty(_size(self._changes), np.float32), 0
         for total in opened.slices(NARROW):
@@ -178,7 +179,7 @@ class UpdateCode:
 
     def _decode_others(self, wide: Array, weights: Weights) -> dict[str, Array]:
         sums = {n: wide[span].reshape(entry.spec.shape) for n, entry, span in _spans(self._others)}
-        means = {name: total / weights.of(self._channels[name]) for name, total in sums.items()}
+        means = {name: total / weights.of(self.channels[name]) for name, total in sums.items()}
         for layer in self._moment_layers():
             weight = float(sums[f"count/{layer}"])
             mean, square, share = (
@@ -196,8 +197,6 @@ class UpdateCode:
         for name, entry in self._others.items():
             if entry.variance:  # Rounding may have taken it below 0.
                 means[name] = np.maximum(means[name], 0)
-            if name == "era/":  # SCAFFOLD compares this whole number exactly.
-                means[name] = np.rint(means[name])
         return {name: np.asarray(values) for name, values in means.items()}
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from fedkeel.errors import UserError
 from fedkeel.methods.base import ClientMethod
 from fedkeel.methods.objectives.base import Objective
 from fedkeel.privacy import additive
@@ -67,11 +68,25 @@ def _why_not_summed(config: Any) -> str | None:
                 f"limits.{key} compares single clients' values, which {hides} rules out; remove it"
             )
     for name, method in config.chosen.items():
-        if why := additive.needs_single_values(method):
+        if needs := method.needs_single_values:
+            why = needs if isinstance(needs, str) else "needs single clients' values"
             return f"{name} {why}, which {hides} rules out"
     if additive.changes_under(config.objective) is None:
         return f"{config.method.objective} weights single clients' updates, which {hides} rules out"
     return None
+
+
+def check_methods_declare_sums(config: Any) -> None:
+    """Refuses to train on sums with a method that does not say whether it can.
+
+    It is no part of reading the settings, so that such a run's history and exports still open.
+    """
+    for name, method in config.chosen.items() if config.privacy.sums_only else ():
+        if cure := additive.undeclared(method):
+            raise UserError(
+                f"[privacy] leaves the server only sums, and {name} does not say whether it works "
+                f"on those; {cure}"
+            )
 
 
 def extra_channels(method: ClientMethod, manifest: Manifest, rounds: int) -> bool:

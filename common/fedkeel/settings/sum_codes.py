@@ -11,7 +11,7 @@ from fedkeel.tensors.manifest import Manifest
 def update_code(recipe: Recipe, manifest: Manifest, version: int, size: int) -> UpdateCode:
     """Returns the form of a version's updates, in a sum of `size` members."""
     channels = {
-        name: additive.channels_of(method)
+        name: additive.summing_of(method, name)
         for method in (recipe.norm, recipe.objective)
         for name in method.sends(manifest, version)
     }

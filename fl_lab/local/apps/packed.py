@@ -4,6 +4,7 @@ import io
 import linecache
 import marshal
 import pickle
+import secrets
 from dataclasses import fields
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
@@ -51,9 +52,9 @@ def pack(app: App) -> PackedApp:
             f"{_culprit(app)} cannot be sent to the client processes ({error!s:.200}); "
             "create that object inside the function, or put the app in a module"
         ) from None
+    text = digest.text if digest.is_complete else secrets.token_hex(32)  # That matches no other.
     # A notebook's cells are in no file, so without their text a traceback would show no code.
-    cells = {name: linecache.getlines(name) for name in digest.code_files}
-    return PackedApp(app, pickle.dumps((cells, pickled)), DIGEST_PREFIX + digest.text)
+    return PackedApp(app, pickle.dumps((digest.cells, pickled)), DIGEST_PREFIX + text)
 
 
 def unpack(packed: bytes) -> App:

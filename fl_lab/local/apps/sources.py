@@ -4,7 +4,7 @@ import ast
 import site
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from importlib.machinery import PathFinder
 from importlib.util import resolve_name
@@ -32,7 +32,7 @@ def own_sources(modules: Iterable[str]) -> dict[str, bytes]:
             continue
         if not any(map(file.is_relative_to, libraries)):
             sources[name] = file.read_bytes()
-            waiting += _imports(sources[name], name if file.stem == "__init__" else parent)
+            waiting += imports(sources[name], name if file.stem == "__init__" else parent) or ()
     return sources
 
 
@@ -53,16 +53,18 @@ def _search(name: str) -> str | None:
     return origin
 
 
-def _imports(source: bytes, package: str) -> Iterator[str]:
-    """Yields every name that the source's import statements could mean as a module."""
+def imports(source: str | bytes, package: str) -> list[str] | None:
+    """Returns every name that the import statements could mean as a module, if they can be read."""
     try:
         tree = ast.parse(source)
     except (SyntaxError, ValueError):  # A compiled module, or one that its import will report.
-        return
+        return None
+    names = []
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
+            names += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
             with suppress(ImportError):
                 base = resolve_name("." * node.level + (node.module or ""), package)
-                yield from (f"{base}.{alias.name}" for alias in node.names)
+                names += [f"{base}.{alias.name}" for alias in node.names]
+    return names

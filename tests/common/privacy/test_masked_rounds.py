@@ -7,10 +7,12 @@ import pytest
 from torch import nn
 
 from fedkeel import App, UserError
-from fedkeel.methods import Channel, Norm, Objective, Rule
+from fedkeel.methods import Channel, Norm, Objective, Role, Rule, Summed
 from fedkeel.methods.catalogue import KINDS
 from fedkeel.privacy import additive
+from fedkeel.settings.config import Recipe
 from fedkeel.settings.config_file import from_stored, validate
+from fedkeel.settings.privacy_checks import check_methods_declare_sums
 from fl_server.storage.resume import stored_settings
 from tests.support.in_process import InProcessRun, same, samples, small_cnn
 
@@ -140,29 +142,95 @@ def test_a_rollback_does_not_sum_the_same_scores_again():
     assert (run.run().version.scored, version.reviewed, version.scored) == (True, True, False)
 
 
-def heaviest(updates):
-    return max(updates.each, key=lambda update: update.weight)
+SIZES = Channel("sizes")
 
 
-def test_a_users_method_is_refused_only_if_it_reads_single_values():
+class Counting(Objective):
+    """Sends a value that differs with the client's size, so that a wrong weighting shows."""
+
+    def sends(self, manifest, version):
+        return SIZES.like(manifest.of(Role.TRAINED)[:1])
+
+    def train(self, task):
+        super().train(task)
+        for name, weight in task.snapshot().items():
+            task.sent[SIZES.key(name)] = 0 * weight + task.step
+            break
+
+    def advance(self, state, closing):
+        name = closing.manifest.names(Role.TRAINED)[0]
+        return {name: self.read(closing.updates, name)}, state
+
+    def read(self, updates, name):
+        return updates.total(SIZES, name)
+
+
+class Totalled(Counting):
+    needs_single_values = False
+    summed: ClassVar = {SIZES: Summed.EQUALLY}
+
+
+class Mixed(Totalled):
+    summed: ClassVar = {SIZES: Summed.BY_SAMPLES}
+
+    def read(self, updates, name):
+        return updates.mix(SIZES, name, 0)
+
+
+@pytest.mark.parametrize("objective", [Totalled, Mixed])
+def test_a_users_channel_is_summed_as_it_declares(objective, monkeypatch):
+    monkeypatch.setattr(Recipe, "objective", property(lambda recipe: objective()))
+    masked, clear = pair(rounds=1)
+    same(masked.model, clear.model)
+
+
+def test_a_channel_that_is_not_declared_is_never_masked(monkeypatch):
+    monkeypatch.setattr(Recipe, "objective", property(lambda recipe: Counting()))
+    with pytest.raises(UserError, match=r'add `summed = \{Channel\("sizes"\): Summed'):
+        InProcessRun((), DATASETS, privacy=MASKING).run()
+
+
+@pytest.mark.parametrize(
+    ("summed", "read"),
+    [
+        (Summed.EQUALLY, lambda updates: updates.each),
+        (Summed.EQUALLY, lambda updates: updates.fresh().unweighted().each),
+        (Summed.BY_SAMPLES, lambda updates: updates.total(SIZES, "w")),
+        (Summed.EQUALLY, lambda updates: updates.mix(SIZES, "w", 0)),
+        (Summed.BY_SAMPLES, lambda updates: updates.unweighted().mix(SIZES, "w", 0)),
+        (Summed.BY_SAMPLES, lambda updates: updates.with_moments(SIZES)),
+        (Summed.EQUALLY, lambda updates: updates.change("w")),
+        (Summed.BY_SAMPLES, lambda updates: updates.unweighted().change("w")),
+    ],
+)
+def test_a_sum_refuses_a_reading_that_its_weighting_does_not_give(summed, read):
+    mean = {"delta/w": np.ones(2), "sizes/w": np.ones(2)}
+    with pytest.raises(additive.NotInSum):
+        read(additive.SummedUpdates(mean, 3, 40, summed, {"sizes/w": summed}))
+
+
+def test_a_method_that_handles_clients_values_must_say_whether_a_sum_will_do():
     class Halved(Rule):
         def apply(self, weights, state, updates):
             return {name: w + updates.change(name) / 2 for name, w in weights.items()}, state
-
-    class Heaviest(Rule):
-        def apply(self, weights, state, updates):
-            return heaviest(updates).arrays, state
 
     class Pooling(Norm):
         def pool(self, parts, averaging):
             return parts[0]
 
-    class Counting(Objective):
-        channel: ClassVar = Channel("counts")
-
+    class Changed(Totalled):
         def advance(self, state, closing):
-            return {}, {"counts/all": closing.updates.total(self.channel, "all")}
+            return {}, state
 
-    methods = Halved(), Counting(), Heaviest(), Pooling()
-    assert [bool(additive.needs_single_values(m)) for m in methods] == [False, False, True, True]
-    assert additive.channels_of(Counting()) is additive.Summed.EQUALLY
+    class OnClientsOnly(Objective):
+        def train(self, task):
+            pass
+
+    for kind, method in {"rule": Halved(), "norm": Pooling(), "objective": Changed()}.items():
+        settings, line = config(MASKING), "add `needs_single_values = False` to the class "
+        settings.chosen[getattr(settings.method, kind)] = method
+        with pytest.raises(UserError, match=line + type(method).__name__):
+            check_methods_declare_sums(settings)
+    assert "`summed = " in additive.undeclared(Counting())
+    built_in = [method for methods in KINDS.values() for method in methods.values()]
+    assert not any(additive.undeclared(method()) for method in (OnClientsOnly, Mixed, *built_in))

@@ -1,7 +1,7 @@
 """The digest and the pickle of an app that is defined as a notebook defines it."""
 
-import ast
-import os
+import copy
+import linecache
 import subprocess
 import sys
 import threading
@@ -12,108 +12,59 @@ import torch
 import fedkeel
 from fedkeel.errors import UserError
 from fl_client.apps import load_app, source_digest
-from fl_lab.local.apps.digest import digest_of
 from fl_lab.local.apps.packed import pack
 
 CELL = """
-import abc, collections, dataclasses, enum, functools
-import numpy as np, torch, fedkeel
+import fedkeel, numpy as np, torch
 from torch import nn
 
-WIDTH, UNUSED = 8, 1
-NAMES = {"north", "south", ("east", 1), ("west", 2)}
-X = torch.arange(6.0).bfloat16()[::2]
-Y = np.array([1, 2, 3])
-base = nn.Linear(2, 2)
-nn.init.constant_(base.weight, 0.5), nn.init.zeros_(base.bias)
-Pair = collections.namedtuple("Pair", "x y")
+WIDTH = 8
+X, Y = torch.arange(6.0), np.array([1, 2, 3])
 
-class Kind(enum.Enum):
-    A = "a"
-
-@dataclasses.dataclass
-class Options:
-    rate: float = 0.25
-    tags: list = dataclasses.field(default_factory=list)
-
-class Net(nn.Module, abc.ABC):
+class Net(nn.Linear):
     def __init__(self):
-        super().__init__()
-        self.layer = nn.Linear(2, WIDTH)
+        super().__init__(2, WIDTH)
 
-    @property
-    def scale(self):
-        return 3
-
-    def forward(self, x, shift=7):
-        return torch.relu(self.layer(base(x))) * self.scale + shift
-
-def scaled(by):
-    return lambda output, target: by * (output - target).abs().mean()
-
-options = Options()
-app = fedkeel.App(
-    model=lambda setup: Net(),
-    data=lambda path, setup: [Pair(X, Y) for name in NAMES if name not in {"p", "q", Kind.A}],
-    loss=scaled(2),
-    metrics={"near": functools.partial(lambda o, t, within: options.rate, within=0.125)},
-    train=lambda model, batches, task: 11,
-)
+app = fedkeel.App(model=lambda setup: Net(), data=lambda path, setup: [(X, Y)])
 """
 
 
 def define(text, cell="<cell 1>"):
-    """Runs each statement by itself in a `__main__` of its own, as IPython does."""
+    """Runs a cell in a `__main__` of its own, and keeps its text, as IPython does."""
     names = {"__name__": "__main__"}
-    for statement in ast.parse(text).body:
-        exec(compile(ast.Module([statement], []), cell, "exec"), names)
-    return names["app"]
+    linecache.cache[cell] = (len(text), None, text.splitlines(keepends=True), cell)
+    exec(compile(text, cell, "exec"), names)
+    return names
 
 
-def digest(text, cell="<cell 1>"):
-    return pack(define(text, cell)).digest
+def digest(text):
+    return pack(define(text)["app"]).digest
 
 
-def test_the_digest_is_the_same_in_another_process_and_cell(tmp_path):
+@pytest.mark.parametrize("change", ["WIDTH = 9", "X[0] = 5", "Y[0] = 5", "Net.forward = len"])
+def test_the_digest_holds_while_the_app_is_used_and_changes_with_what_it_uses(change):
+    app = (names := define(CELL))["app"]
+    before = pack(app).digest
+    copy.deepcopy(app.model(None))(torch.zeros(1, 2)), app.data(None, None)
+    assert pack(app).digest == before
+    exec(change, names)
+    assert pack(app).digest != before
+
+
+def test_an_app_of_imported_parts_has_one_digest_in_every_process(tmp_path, monkeypatch):
+    (tmp_path / "own_losses.py").write_text("def loss(output, target): return 0")
+    text = "import fedkeel, own_losses\napp = fedkeel.App(loss=own_losses.loss, workers=1)\n"
     (script := tmp_path / "script.py").write_text(
-        f"\n\n{CELL}\nfrom fl_lab.local.apps.digest import digest_of\nprint(digest_of(app).text)"
+        f"{text}from fl_lab.local.apps.packed import pack\nprint(pack(app).digest)"
     )
-    environment = os.environ | {"PYTHONHASHSEED": "7"}
-    printed = subprocess.check_output([sys.executable, script], env=environment, text=True)
-    names = {"__name__": "__main__"}
-    exec(compile(CELL, "<cell 9>", "exec", dont_inherit=True), names)
-    assert printed.strip() == digest_of(names["app"]).text
+    monkeypatch.syspath_prepend(tmp_path)
+    assert subprocess.check_output([sys.executable, script], text=True).strip() == digest(text)
+    del sys.modules["own_losses"]
 
 
-def test_the_digest_ignores_places_unused_names_and_having_been_run():
-    app = define("# A note\n" + CELL.replace("UNUSED = 8, 1", "UNUSED = 8, 2"), "<cell 7>")
-    app.model(None)(torch.zeros(1, 2)), app.data(None, None)
-    assert pack(app).digest == pack(app).digest == digest(CELL)
-
-
-@pytest.mark.parametrize(
-    ("old", "new"),
-    [
-        ("= 8, 1", "= 9, 1"),
-        ("torch.relu", "torch.tanh"),
-        ("return 3", "return 4"),
-        ("shift=7", "shift=6"),
-        ("scaled(2)", "scaled(3)"),
-        ("[::2]", "[1::2]"),
-        (".bfloat16()", ".half()"),
-        ("[1, 2, 3]", "[1, 2, 4]"),
-        ("weight, 0.5", "weight, 0.4"),
-        ('"west", 2', '"west", 3'),
-        ('A = "a"', 'A = "b"'),
-        ("Options()", "Options(0.5)"),
-        ("0.125", "0.5"),
-        ("task: 11", "task: 12"),
-        ("    loss=", "    workers=1, loss="),
-    ],
-)
-def test_the_digest_changes_with_code_closures_globals_and_tensors(old, new):
-    assert CELL.count(old) == 1
-    assert digest(CELL.replace(old, new)) != digest(CELL)
+def test_code_with_no_source_is_never_taken_for_the_same():
+    app = fedkeel.App(loss=eval("lambda output, target: 0", {"__name__": "__main__"}))
+    assert pack(app).digest != pack(app).digest
 
 
 @pytest.mark.parametrize(
@@ -129,9 +80,11 @@ def test_the_digest_covers_the_users_modules_and_what_they_import(text, tmp_path
     (tmp_path / "own_parts").mkdir()
     (inner := tmp_path / "own_parts" / "inner.py").write_text("x = 1")
     try:
-        before = digest(text)
+        app = define(text)["app"]
+        before = pack(app).digest
+        assert pack(app).digest == before
         inner.write_text("x = 2")
-        assert digest(text) != before
+        assert pack(app).digest != before
     finally:
         sys.modules.pop("own_outer", None)
 

@@ -49,6 +49,9 @@ def make_app(x=X):
     )
 
 
+APP = make_app()
+
+
 def with_evaluation(**keys):
     return SETTINGS | {"evaluation": SETTINGS["evaluation"] | keys}
 
@@ -73,7 +76,7 @@ def run(tmp_path_factory):
     out, settings = tmp_path_factory.mktemp("simulate") / "run", copy.deepcopy(SETTINGS)
 
     async def in_a_loop():
-        return fl_lab.simulate(settings, out=out, app=make_app())
+        return fl_lab.simulate(settings, out=out, app=APP)
 
     before = process_state()
     with ThreadPoolExecutor(1) as pool:
@@ -95,22 +98,38 @@ def test_the_history_is_the_commands_and_each_model_has_its_rounds_score(run):
 
 
 def test_a_finished_run_is_returned_for_the_same_app_alone(run, tmp_path, capsys):
-    again = fl_lab.simulate(SETTINGS, run.folder, make_app(X.clone()), tensorboard=tmp_path)
+    again = fl_lab.simulate(SETTINGS, run.folder, APP, tensorboard=tmp_path)
     assert again.history() == run.history()
     best = min(run.history(), key=lambda row: row["test_loss"])["round"]
     assert f"The best by loss is round {best}:" in capsys.readouterr().err
     assert len(EventAccumulator(str(tmp_path)).Reload().Scalars("test/accuracy")) == 4
     for settings in (SETTINGS, SETTINGS | {"rounds": 5}):
-        with pytest.raises(fedkeel.UserError, match="of the app as it was"):
+        with pytest.raises(fedkeel.UserError, match="same_app=True"):
             fl_lab.simulate(settings, run.folder, make_app(X + 1))
 
 
 def test_a_model_is_refused_once_its_function_would_build_another(run):
     app = make_app()
-    again = fl_lab.simulate(SETTINGS, run.folder, app)
+    again = fl_lab.simulate(SETTINGS, run.folder, app, same_app=True)
     type(app.model(None)).forward = lambda self, x: x
     with pytest.raises(fedkeel.UserError, match="has changed since the run"):
         again.model()
+
+
+def test_a_run_from_a_checkpoint_resumes_on_the_users_word(tmp_path):
+    torch.save({"model": (first := APP.model(None)).state_dict()}, tmp_path / "first.pth")
+    model, out = SETTINGS["model"] | {"weights": tmp_path / "first.pth"}, tmp_path / "run"
+    settings = SETTINGS | {"model": model, "rounds": 1}
+    begun = fl_lab.simulate(settings, out, APP)
+    assert begun.model(0)[0].weight.equal(first[0].weight)
+    stored = json.loads((out / "run.json").read_text()) | {"app": "object:" + "0" * 64}
+    (out / "run.json").write_text(json.dumps(stored))
+    with pytest.raises(fedkeel.UserError, match="same_app=True"):
+        fl_lab.simulate(settings | {"rounds": 2}, out, APP)
+    rows = begun.history()
+    resumed = fl_lab.simulate(settings | {"rounds": 2}, out, APP, same_app=True).history()
+    assert [row["weights"] for row in resumed[:-1]] == [row["weights"] for row in rows]
+    assert not [*out.glob("*.tmp")]
 
 
 def test_a_metric_that_is_missing_ends_the_run_and_a_corrected_one_ranks_it(tmp_path):

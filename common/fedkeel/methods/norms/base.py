@@ -21,6 +21,7 @@ class Norm(ClientMethod):
     """A normalisation method. By default it leaves the model as it is, and keeps no statistics."""
 
     lr: ClassVar[float] = 0.01  # The default learning rate.
+    needs_single_values = False
 
     @property
     def measures(self) -> bool:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from fedkeel.batch import Batch
 from fedkeel.methods.base import About
 from fedkeel.methods.norms.base import Norm
 from fedkeel.methods.training import LocalTraining
-from fedkeel.methods.updates import Updates
+from fedkeel.methods.updates import Summed, Updates
 from fedkeel.tensors.bundles import Array, Arrays
 from fedkeel.tensors.manifest import Channel, Entry, Manifest, Role
 from fedkeel.tensors.moments import Moments
@@ -68,6 +68,8 @@ class Bn(StockBatchNorm):
     """Batch norm, with its running statistics averaged."""
 
     about = About("Ioffe and Szegedy, ICML 2015", traffic="running statistics up")
+    needs_single_values = False
+    summed: ClassVar = {RUNNING: Summed.BY_SAMPLES}
 
     def averages(self, version: int) -> bool:
         """Returns whether the running statistics move while this version is trained."""

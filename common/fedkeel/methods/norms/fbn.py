@@ -28,6 +28,8 @@ class Fbn(StockBatchNorm):
         limits="can diverge in deep networks; a stale update's moments are ignored",
         approximation="the original takes one step a round; here a task's batches count as one",
     )
+    needs_single_values = False
+    summed = training_moments.SUMMED
 
     momentum: float = Field(default=0.1, gt=0, le=1, description="How far statistics move a round.")
     form: Literal["original", "hbn-repo"] = Field(
@@ -72,7 +74,7 @@ class Fbn(StockBatchNorm):
         is_hbn_repo = self.form == "hbn-repo"
         moved = {}
         for layer in manifest.layers:
-            parts = training_moments.unpack(updates.fresh().each, layer, by_samples=is_hbn_repo)
+            parts = training_moments.unpack(updates, layer, by_samples=is_hbn_repo)
             if not parts:
                 continue
             pooled = updates.averaging.pool(parts)

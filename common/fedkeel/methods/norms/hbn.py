@@ -65,6 +65,7 @@ class Hbn(Norm):
         traffic="each layer's moments up, in a statistics phase",
         keeps="hybrid factors, on each client",
     )
+    summed = training_moments.SUMMED
 
     # Slow on purpose: the gradient treats the training statistics as constant, so if they followed
     # the weights closely they would undo part of each round's work.
@@ -157,6 +158,10 @@ class Hbn(Norm):
 
     def training_statistics(self, model: Arrays, layer: str) -> tuple[Array, Array]:
         return model[f"{layer}.global_mean"], model[f"{layer}.global_var"]
+
+    @property
+    def needs_single_values(self) -> bool | str:  # type: ignore[override]
+        return self.pooling != "exact" and "pools single clients' moments itself"
 
     def pool(self, parts: Sequence[Moments], averaging: Averaging) -> Moments:
         exact = averaging.pool(parts)
@@ -255,7 +260,7 @@ class Hbn(Norm):
             return {}
         pooled = {}
         for layer in manifest.layers:
-            parts = training_moments.unpack(updates.fresh().each, layer, by_samples=True)
+            parts = training_moments.unpack(updates, layer, by_samples=True)
             if parts:
                 pooled[layer] = self.pool(parts, updates.averaging)
         return {**self.advance(model, version, pooled), **self.serve(model, pooled)}

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fedkeel.methods.updates import Update
+from fedkeel.methods.updates import Summed, Updates
 from fedkeel.tensors.bundles import Arrays, Spec
 from fedkeel.tensors.manifest import Channel, Entry, Manifest, Role
 from fedkeel.tensors.moments import Moments
@@ -16,6 +15,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _MEAN, _VARIANCE, _SHARE, _COUNT = map(Channel, ("mean", "variance", "share", "count"))
+SUMMED = dict.fromkeys((_MEAN, _VARIANCE, _SHARE, _COUNT), Summed.AS_MOMENTS)
 
 
 def entries(manifest: Manifest) -> dict[str, Entry]:
@@ -49,8 +49,8 @@ def pack(layer: str, count: float, moments: Tensor, share: Tensor) -> dict[str, 
     return {channel.key(layer): value.cpu().double() for channel, value in values.items()}
 
 
-def unpack(updates: Iterable[Update], layer: str, by_samples: bool = False) -> list[Moments]:
-    """Returns one layer's moments from each client that ran it.
+def unpack(updates: Updates, layer: str, by_samples: bool = False) -> list[Moments]:
+    """Returns one layer's moments from each fresh update whose client ran it.
 
     Their count is the number of values that the layer saw or, with `by_samples`, the client's
     number of samples.
@@ -61,7 +61,7 @@ def unpack(updates: Iterable[Update], layer: str, by_samples: bool = False) -> l
         return Moments(count, mean, count * variance, np.minimum(share, 1))
 
     parts = []
-    for update in updates:
+    for update in updates.with_moments(_COUNT):
         values_seen = float(update.arrays[_COUNT.key(layer)])
         if values_seen >= 1:
             parts.append(read(update.arrays, update.weight if by_samples else values_seen))

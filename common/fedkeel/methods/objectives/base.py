@@ -35,6 +35,7 @@ class Objective(ClientMethod):
     trains_body_first: ClassVar[bool] = True  # Whether the first step moves more than the head.
     replayable: ClassVar[bool] = False  # Whether a recording of one step can stand for all steps.
     overrides: ClassVar[tuple[str, ...]] = ()  # What an app may not set: "loss", "optimiser".
+    needs_single_values = False
 
     # On a client.
 

@@ -28,6 +28,7 @@ class FedAcg(Objective):
         limits="not with a rule that has a momentum too",
     )
     replayable = True
+    needs_single_values = False
 
     momentum: float = Field(default=0.85, ge=0, lt=1, description="The paper's lambda.")
     beta: float = Field(default=0.001, ge=0, le=1000, description="Weighs |w - w_start|^2.")
@@ -55,6 +56,8 @@ class FedAcg(Objective):
 
     def advance(self, state: Arrays, closing: Closing) -> tuple[Arrays, Arrays]:
         moves = {_MOMENTUM.key(n): w - closing.before[n] for n, w in closing.after.items()}
+        if closing.updates.is_sum:
+            return {}, moves
         # Momentum and staleness both carry the model on past its goal, so their effects add up.
         kept = fmean(u.discount if u.tempered else 1 for u in closing.updates.each)
         return {}, moves if kept == 1 else {name: kept * move for name, move in moves.items()}

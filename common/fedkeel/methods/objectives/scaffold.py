@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import ClassVar
 
 import numpy as np
 from pydantic import Field
@@ -11,7 +12,7 @@ from fedkeel.methods.base import About
 from fedkeel.methods.objectives.base import Closing, Objective
 from fedkeel.methods.recipe import RecipeView
 from fedkeel.methods.training import LocalTraining
-from fedkeel.methods.updates import Updates
+from fedkeel.methods.updates import Summed, Updates
 from fedkeel.tensors.bundles import Arrays, Spec, length
 from fedkeel.tensors.manifest import Channel, Entry, Manifest, Role
 
@@ -33,6 +34,8 @@ class Scaffold(Objective):
     sends_state = True
     replayable = True
     overrides = ("optimiser",)
+    needs_single_values = False
+    summed: ClassVar = {VARIATE: Summed.EQUALLY, Channel("era"): Summed.EQUALLY}
 
     weighted: bool = Field(default=False, description="Average the changes by samples.")
     limit: float = Field(
@@ -87,13 +90,15 @@ class Scaffold(Objective):
     def advance(self, state: Arrays, closing: Closing) -> tuple[Arrays, Arrays]:
         if closing.state_lost:  # The lost variate would bias the mean for good, so all start again.
             return {}, {**self.init(closing.before), _ERA: state[_ERA] + 1}
-        current = [update for update in closing.updates.each if update.arrays[_ERA] == state[_ERA]]
-        if not current:
+        updates = closing.updates
+        if not updates.is_sum:  # A sum has only fresh updates, which are all of this era.
+            current = [update for update in updates.each if update.arrays[_ERA] == state[_ERA]]
+            updates = replace(updates, each=current)
+        if not updates:
             return {}, state
         # A client that joins later brings a variate of zero into the mean.
         clients_before = float(state[_CLIENTS])
-        clients = max(closing.clients, clients_before, len(current))
-        updates = replace(closing.updates, each=current)
+        clients = max(closing.clients, clients_before, len(updates))
         variates = {}
         for name in closing.before:
             old_part = clients_before / clients * state[VARIATE.key(name)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 from pydantic import Field
@@ -12,6 +12,7 @@ from fedkeel.methods.objectives.base import Closing
 from fedkeel.methods.objectives.frozen import FixedGeometry
 from fedkeel.methods.recipe import RecipeView
 from fedkeel.methods.training import LocalTraining
+from fedkeel.methods.updates import Summed
 from fedkeel.tensors.bundles import Arrays, Spec
 from fedkeel.tensors.manifest import Channel, Entry, Manifest, Role, join
 
@@ -28,6 +29,8 @@ class SphereFed(FixedGeometry):
         approximation="rebuilt from the abstract; and only one cohort's data fits the head",
     )
     lr_scale = 3
+    needs_single_values = False
+    summed: ClassVar = {_SUMS: Summed.EQUALLY}
 
     ridge: float = Field(default=0.1, gt=0, le=10**9, description="Keeps the fit regular.")
     fit_round: int | None = Field(
@@ -81,7 +84,7 @@ class SphereFed(FixedGeometry):
 
     def advance(self, state: Arrays, closing: Closing) -> tuple[Arrays, Arrays]:
         fresh = closing.updates.fresh()
-        if closing.version + 1 != self.fit_round or not fresh.each:
+        if closing.version + 1 != self.fit_round or not fresh:
             return {}, state
         gram, cross = (fresh.total(_SUMS, name).astype(float) for name in ("gram", "cross"))
         head = np.linalg.lstsq(gram + self.ridge * np.eye(len(gram)), cross.T)[0].T

@@ -19,6 +19,7 @@ class FedAdam(Rule):
         "Reddi and others, ICLR 2021", keeps="two moments the size of the model, on the server"
     )
     has_momentum = True
+    needs_single_values = False
 
     eta: float = Field(default=0.01, gt=0, le=1000, description="The server's learning rate.")
     tau: float = Field(default=0.001, ge=1e-12, le=1000, description="Floors the divisor.")

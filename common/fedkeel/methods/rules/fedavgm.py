@@ -20,6 +20,7 @@ class FedAvgM(Rule):
     )
     lr_scale = 0.3
     has_momentum = True
+    needs_single_values = False
 
     momentum: float = Field(default=0.9, ge=0, lt=1, description="What a step keeps of the last.")
 

@@ -18,8 +18,10 @@ from fedkeel import App, UserError
 from fedkeel.nn._arrays import as_tensor
 from fedkeel.settings.config_file import validate
 from fl_client.compute.model_slot import ModelSlot
-from fl_server.storage.checkpoints import read_checkpoint
+from fl_lab.local.checkpoints import convert, read_checkpoint, read_weights
 from fl_server.storage.first_weights import read_first_weights
+from fl_server.storage.ledger import Ledger
+from tests.support.daemons import answer, complaint, wait_until
 
 
 def tied(setup=None):
@@ -39,7 +41,7 @@ def start(path, build=tied):
     tree = {"model": {"name": "app", "weights": str(path)}, "method": {"norm": "bn"}}
     config = validate(tree, "the test")
     slot = ModelSlot(config, App(model=build), torch.device("cpu"))
-    first = slot.first_weights(read_first_weights(config))
+    first = slot.first_weights(read_weights(config))
     return {name: as_tensor(array) for name, array in first.tensors.items()}, first.note
 
 
@@ -66,7 +68,6 @@ FORMS = {
     "pth": lambda model, path: torch.save(model.state_dict(), path),
     "parameters": lambda model, path: torch.save(model.state_dict(keep_vars=True), path),
     "half pth": lambda model, path: torch.save(copies(model, dtype=torch.bfloat16), path),
-    "protocol 5": lambda model, path: torch.save(model.state_dict(), path, pickle_protocol=5),
     "checkpoint": lambda model, path: torch.save(checkpoint(model), path),
     "lightning": lambda model, path: torch.save({"state_dict": copies(model, "model.")}, path),
     "before 1.6": lambda model, path: torch.save(
@@ -84,6 +85,54 @@ def test_a_run_starts_from_the_checkpoints_values(form, tmp_path):
     rounded = form in ("bfloat16", "half pth")
     torch.testing.assert_close(first, expected, rtol=2**-8 * rounded, atol=0)
     assert note.startswith("loaded 10 of the model's 10 tensors")
+
+
+def test_a_server_names_the_command_that_converts_a_checkpoint(tmp_path):
+    def config(path):
+        return validate({"model": {"name": "app", "weights": str(path)}}, "the test")
+
+    torch.save(checkpoint(tied()), given := tmp_path / "w.pth")
+    with pytest.raises(UserError, match=f"`fedkeel convert {given} --out first.safetensors`"):
+        read_first_weights(config(given))
+    out = tmp_path / "first.safetensors"
+    assert "Wrote 10 tensors" in answer("convert", given, "--out", out)
+    np.testing.assert_equal(read_first_weights(config(out)), read_weights(config(given)))
+    assert "already" in complaint("convert", out, "--out", out)
+    assert "does not end in" in complaint("convert", given, "--out", given)
+    assert "nowhere" in complaint("convert", tmp_path / "nowhere", "--out", out)
+
+
+def test_a_server_goes_on_with_a_checkpoint_whose_tensors_it_has_stored(daemons, tmp_path):
+    torch.save(checkpoint(tied()), given := tmp_path / "w.pth")
+    settings = {"model": {"weights": str(given)}}
+    assert "fedkeel convert" in daemons.server(**settings).error()
+    convert(given, converted := tmp_path / "converted")
+    as_in_a_local_run = (
+        "import functools, fl_server.daemon as d; "
+        f"d.Options = functools.partial(d.Options, converted_weights={str(converted)!r})"
+    )
+
+    def stock():
+        with Ledger.reading(daemons.state) as ledger:
+            return ledger and ledger.run().stock
+
+    first = daemons.server(prelude=as_in_a_local_run, **settings)
+    assert first.address
+    wait_until(stock)
+    first.kill()
+    second = daemons.server(**settings)
+    assert second.address
+    second.kill()
+    torch.save(checkpoint(tied()), given)
+    assert "fedkeel convert" in daemons.server(**settings).error()
+
+
+def test_reading_leaves_the_callers_safe_globals(tmp_path):
+    torch.save(checkpoint(tied()), tmp_path / "w.pth")
+    with torch.serialization.safe_globals([argparse.Namespace]):
+        before = set(torch.serialization.get_safe_globals())
+        read_checkpoint(tmp_path / "w.pth")
+        assert set(torch.serialization.get_safe_globals()) == before
 
 
 def test_views_of_one_storage_are_read_as_pytorch_reads_them(tmp_path):
@@ -141,6 +190,7 @@ def test_a_file_that_holds_more_than_weights_is_refused_and_runs_nothing(tmp_pat
         ({**tied().state_dict(), "trap": trap}, "more than weights: '.*mkdir'"),
         (tied(), "more than weights: 'torch.nn.modules.container.Sequential'"),
         ({"teacher": copies(tied()), "student": copies(tied())}, "several state dicts"),
+        ({"w": torch.eye(2).to_sparse()}, "'w' is not a dense tensor"),
         (torch.ones(2), "holds no state dict"),
     ):
         torch.save(saved, path)
