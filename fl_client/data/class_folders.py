@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from fedkeel.errors import UserError
@@ -16,7 +16,6 @@ LAYOUT = (
     "of their labels beside them"
 )
 _ABOUT_FILES = re.compile(r"images?|imgs?|photos|pictures|pics|data|dataset|files")
-_MAY_BE_MARKED = re.compile(r"train|test|val|h[eo]ld", re.IGNORECASE)
 
 BySplit = dict[str, list[Group]]
 
@@ -161,11 +160,11 @@ class _Layout:
         outer = [Mark(folder.parent.name, split)] if split else []
         of_parent = {key: splits.decide(outer + below[path], key) for key, path in parents.items()}
         # In a class called test_tube, a file's name says nothing.
-        by_name = {} if splits.marks([folder.name]) else dict(_file_splits(files))
+        by_name = {} if splits.marks([folder.name]) else splits.stem_marks(files)
         divided: dict[str, list[str]] = {}
         for file in files:
-            own = of_parent[os.path.dirname(file)] or by_name.get(file) or self._unmarked
-            divided.setdefault(own, []).append(file)
+            own = of_parent[os.path.dirname(file)] or splits.certain([by_name.get(file)])
+            divided.setdefault(own or self._unmarked, []).append(file)
         return divided
 
     def _check_is_no_site(self, folder: Path, parent: Path, marks: list[Mark]) -> None:
@@ -175,13 +174,3 @@ class _Layout:
                 f"{parent} lies in a split that lies in {folder}; if that is a site, set "
                 'simulation.partition = "folders", and if it is a class, list model.classes'
             )
-
-
-def _file_splits(files: list[str]) -> Iterator[tuple[str, str]]:
-    """Yields the files whose names mark a split, as `test_007.png` does, with that split."""
-    stems = {file: os.path.splitext(os.path.basename(file))[0] for file in files}
-    if any(map(_MAY_BE_MARKED.search, stems.values())):
-        marks = splits.marks(stems.values())
-        for file, stem in stems.items():
-            if split := splits.certain([marks.get(stem)]):
-                yield file, split

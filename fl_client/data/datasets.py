@@ -37,7 +37,11 @@ def read(
     """Calls the app's data function, and checks what it returns."""
     with apps.running("the app's data function"):
         call = partial(_call, root, model, app)
-        parts = image_folder.numbered(call, model, _target_of(app)) if needs_labels else call()
+        parts, notes = (
+            image_folder.numbered(call, root, model, _target_of(app))
+            if needs_labels
+            else (call(), [])
+        )
         train, held, test = (Examples.of(() if p is None else p, app) for p in parts)
     if app.workers:
         workers = Workers([p for p in parts if _is_indexed(p)], collate_function(app), app.workers)
@@ -51,7 +55,7 @@ def read(
     if not (test or held) and (split := splits.of_unmarked(root)) != splits.TRAIN:
         test, held = (train, nothing) if split == splits.TEST else (nothing, train)
         train = nothing
-    return Splits(*splits.arranged(train, test, held, nothing, validation))
+    return Splits(*splits.arranged(replace(train, notes=notes), test, held, nothing, validation))
 
 
 def _call(root: Path, model: Model, app: App) -> list[Any]:
@@ -75,6 +79,9 @@ def _target_of(app: App) -> image_folder.TargetOf:
             target = unpack(collate_function(app)([sample]), app).target
         except TaskError:  # The app's own functions may need no target.
             return None
+        if isinstance(target, Tensor) and target.ndim == 2 and target.numel() > 1:
+            is_one_hot = target.count_nonzero() == 1 == target.sum()
+            return int(target.argmax()) if is_one_hot else None
         is_single = isinstance(target, Tensor) and target.numel() == 1
         return int(target) if is_single and float(target).is_integer() else None
 
@@ -129,6 +136,7 @@ class Examples(Data):
     indices: Array
     app: App
     workers: Workers | None = None
+    notes: Sequence[str] = ()
 
     @classmethod
     def of(cls, dataset: Any, app: App) -> Self:

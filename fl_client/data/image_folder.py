@@ -4,13 +4,14 @@ ImageFolder numbers the folders that it finds, so a site that lacks a class shif
 While an app's data function runs, it is given the federation's numbers instead. Whatever the app
 then builds from it is right, be that a Subset, a wrapper or a copy of its targets. Since the app
 may renumber them itself, some samples are then read, to see that each target fits its file.
+If the app has loaded them already, it is called again with other numbers, to see that they follow.
 """
 
 import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -22,7 +23,7 @@ from torch.utils.data import IterableDataset
 
 from fedkeel.errors import UserError
 from fedkeel.settings.model import Model
-from fl_client.data import folders
+from fl_client.data import folders, unused
 from fl_client.data.groups import Group, class_numbers
 
 _MODULE = "torchvision.datasets.folder"
@@ -31,6 +32,7 @@ _patching = threading.RLock()
 
 Call = Callable[[], list[Any]]  # Calls the data function, and gives its splits.
 Classes = tuple[list[str], dict[str, int]]  # A DatasetFolder's `classes` and `class_to_idx`.
+Numbering = Callable[[Any, list[str]], Classes]  # Takes a DatasetFolder and its folders' names.
 TargetOf = Callable[[Any], int | None]  # A sample's target, if that is one whole number.
 
 
@@ -55,41 +57,144 @@ class _Probe(NamedTuple):
     numbers: list[Any]  # All of its small parts.
 
 
-def numbered(call: Call, model: Model, target_of: TargetOf) -> list[Any]:
-    """Returns the app's splits, in which the numbers of class folders are those of the model."""
+def numbered(
+    call: Call, root: Path, model: Model, target_of: TargetOf
+) -> tuple[list[Any], list[str]]:
+    """Returns the app's splits, in which the numbers of class folders are those of the model.
+
+    With them come notes on the files that those folders pass over.
+    """
     classes = model.classes or []
     if _MODULE not in sys.modules:  # Importing it takes seconds, and most apps do not use it.
         parts = call()
         if _MODULE not in sys.modules:
-            return parts
-    with _finding_classes(partial(_as_listed, classes)) as made:
+            return parts, []
+    made: list[Any] = []
+    try:
+        parts, used = _built(call, root, partial(_as_listed, classes), made)
+        fault = next(filter(None, (_fault(folder, classes) for folder in used)), None)
+        if model.is_regression or not (fault or any(map(_was_renumbered, used))):
+            return parts, _passed_over(used)
+        probes = _probe(parts, used, target_of)
+    except LookupError:  # The app may look the numbers up in a list of its own.
+        if not any(map(_was_renumbered, _folders([], made))):
+            raise
+        return _with_own_numbers(call, root, classes, target_of, None)
+    if fault:
+        if probes and _go_by_name(call, used, probes, target_of):
+            return parts, _passed_over(used)
+        raise fault if classes else NoClassList([group for f in used for group in _groups(f)])
+    if wrong := _misnumbered(probes):
+        return _with_own_numbers(call, root, classes, target_of, wrong)
+    is_traced = any(probe.target is not None for probe in probes)
+    if is_traced or _follow(call, root, classes, target_of, parts, used):
+        return parts, _passed_over(used)
+    return _with_own_numbers(call, root, classes, target_of, None)
+
+
+def _built(
+    call: Call, root: Path, number: Numbering, made: list[Any]
+) -> tuple[list[Any], list[Any]]:
+    """Returns the app's splits and its DatasetFolders, which number their classes in this way."""
+    with _finding_classes(number, made):
         parts = call()
-    used = _folders(parts, made)
-    fault = next(filter(None, (_fault(folder, classes) for folder in used)), None)
-    if model.is_regression or not (fault or any(map(_was_renumbered, used))):
-        return parts
-    probes = _probe(parts, used, target_of)
-    if fault is None:
-        if not (wrong := _misnumbered(probes)):
-            return parts
-        with _finding_classes(_as_found) as made:  # The app may expect ImageFolder's own numbers.
-            parts = call()
-        if _fit(_probe(parts, _folders(parts, made), target_of), classes):
-            return parts
+        if not _folders(parts, made) and root.is_dir() and folders.has_images(root):
+            for part in parts:  # A Dataset may make its ImageFolder when it is first read.
+                if part is not None and not isinstance(part, IterableDataset):
+                    with suppress(Exception):  # Its own faults are told when a task reads it.
+                        part[0]
+    return parts, _folders(parts, made)
+
+
+def _with_own_numbers(
+    call: Call, root: Path, classes: list[str], target_of: TargetOf, wrong: _Probe | None
+) -> tuple[list[Any], list[str]]:
+    """Returns the splits of an app that itself turns ImageFolder's numbers into the model's."""
+    made: list[Any] = []
+    parts, used = _built(call, root, _as_found, made)
+    if probes := [probe for probe in _probe(parts, used, target_of) if probe.target is not None]:
+        fits = _fit(probes, classes)
+    else:
+        # Targets that are not ImageFolder's, and are those of the folders here, have been turned.
+        targets = {target_of(sample) for sample in _samples(parts)}
+        listed = {number for f in made for number in class_numbers(_groups(f), classes)}
+        own = {number for folder in made for number in folder.class_to_idx.values()}
+        fits = targets <= listed and not targets <= own
+    if fits:
+        return parts, _passed_over(used)
+    if wrong:
         raise UserError(
             f"the app gives {wrong.name!r} in {wrong.folder.root} the label {wrong.target}, and "
             f"model.classes gives it {wrong.folder.class_to_idx[wrong.name]}; number the classes "
             "by setup.classes"
         )
-    if probes and _go_by_name(call, used, probes, target_of):
-        return parts
-    raise fault if classes else NoClassList([group for f in used for group in _groups(f)])
+    raise UserError(
+        f"the app changes the numbers of its ImageFolder in {root}, so its labels may not be those "
+        "of model.classes; use its targets as they are, since they already follow that list"
+    )
+
+
+def _follow(
+    call: Call,
+    root: Path,
+    classes: list[str],
+    target_of: TargetOf,
+    parts: list[Any],
+    used: list[Any],
+) -> bool:
+    """Returns whether samples that cannot be traced to their files have their folders' numbers.
+
+    They do if, when all the numbers are raised, each target rises with them or goes by name.
+    """
+    step = len(classes)
+
+    def raised(folder: Any, names: list[str]) -> Classes:
+        listed, numbers = _as_listed(classes, folder, names)
+        return 2 * listed, {name: number + step for name, number in numbers.items()}
+
+    def labels(sample: Any) -> list[Any]:
+        target = target_of(sample)
+        return _small_numbers(sample) if target is None else [target]
+
+    samples = [*_samples(parts)]
+    listed = {number for folder in used for number in folder.class_to_idx.values()}
+    if not set(map(target_of, samples)) <= {None, *listed}:
+        return False
+    made: list[Any] = []
+    try:
+        again = [*map(labels, _samples(_built(call, root, raised, made)[0]))]
+    except Exception:  # The app relies on the numbers.
+        return False
+    return bool(made) and _same_or_raised([*map(labels, samples)], again, step)
+
+
+def _same_or_raised(first: Any, second: Any, step: int) -> bool:
+    if isinstance(first, list) and isinstance(second, list):
+        pairs = zip(first, second, strict=False)
+        return len(first) == len(second) and all(_same_or_raised(*pair, step) for pair in pairs)
+    return not isinstance(first, list) and second in (first, first + step)
+
+
+def _passed_over(used: list[Any]) -> list[str]:
+    """Returns a note on the files in class folders whose extensions a DatasetFolder skips."""
+    skipped, read = set[str](), set[str]()
+    for folder in used:
+        given = getattr(folder, "extensions", None) or ""
+        endings = given if isinstance(given, str) else tuple(given)
+        for name in folder.class_to_idx:
+            path = Path(os.path.expanduser(folder.root), name)
+            for file in folders.files_below(path) if path.is_dir() else ():
+                (read if file.lower().endswith(endings) else skipped).add(file)
+    files = sorted(filter(unused.looks_like_data, skipped - read))
+    why = "not used, since the app's ImageFolder skips the extension"
+    return [f"{unused.counted(files, 'file')} {why}: {unused.some(files)}"] if files else []
 
 
 def _go_by_name(call: Call, used: list[Any], probes: list[_Probe], target_of: TargetOf) -> bool:
     """Returns whether the samples stay the same when every class folder gets another number."""
+    made: list[Any] = []
     try:
-        with _finding_classes(_shifted) as made:
+        with _finding_classes(_shifted, made):
             parts = call()
         again = _probe(parts, _folders(parts, made), target_of)
     except Exception:  # The app relies on the numbers.
@@ -169,10 +274,9 @@ def _as_listed(classes: list[str], folder: Any, names: list[str]) -> Classes:
 
 
 @contextmanager
-def _finding_classes(number: Callable[[Any, list[str]], Classes]) -> Iterator[list[Any]]:
-    """Has each new DatasetFolder number its class folders in this way. Yields those made."""
+def _finding_classes(number: Numbering, made: list[Any]) -> Iterator[None]:
+    """Has each new DatasetFolder number its class folders in this way. Adds each to `made`."""
     kind: Any = sys.modules[_MODULE].DatasetFolder
-    made: list[Any] = []
 
     def find_classes(folder: Any, directory: Any) -> Classes:
         found: Classes = stock(folder, directory)
@@ -184,7 +288,7 @@ def _finding_classes(number: Callable[[Any, list[str]], Classes]) -> Iterator[li
     with _patching:
         stock, kind.find_classes = kind.find_classes, find_classes
         try:
-            yield made
+            yield
         finally:
             kind.find_classes = stock
 
@@ -228,11 +332,15 @@ def _probe(parts: list[Any], used: list[Any], target_of: TargetOf) -> list[_Prob
         for folder in used:
             restoring.callback(setattr, folder, "loader", folder.loader)
             folder.loader = partial(load, folder, folder.loader)
-        for sample in (sample for part in parts if part is not None for sample in _spread(part)):
+        for sample in _samples(parts):
             if len(loaded) == 1:
                 probes.append(_Probe(*loaded[0], target_of(sample), _small_numbers(sample)))
             loaded.clear()
     return probes
+
+
+def _samples(parts: list[Any]) -> Iterator[Any]:
+    return (sample for part in parts if part is not None for sample in _spread(part))
 
 
 def _spread(dataset: Any) -> Iterable[Any]:

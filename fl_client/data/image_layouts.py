@@ -1,5 +1,6 @@
 """Decides whether a place's images are labelled by their folders or by a table beside them."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -7,7 +8,7 @@ from fedkeel.errors import UserError
 from fedkeel.names import value_key
 from fedkeel.settings.model import Model
 from fedkeel.tables.formats import EXTENSIONS
-from fl_client.data import class_folders, folders, splits, unused
+from fl_client.data import class_folders, folders, image_doubts, split_lists, splits, unused
 from fl_client.data.class_folders import LAYOUT, BySplit
 from fl_client.data.groups import Found
 from fl_client.data.label_tables import LabelTables, Listing
@@ -25,18 +26,50 @@ def scan(root: Path, model: Model, validation: bool | None = None) -> Found:
             fault = error
     has_classes = any(in_folders.values())
     tables, label = LabelTables(root, model, are_needed=not has_classes), None
+    doubts: list[str] = []
     if has_classes and not (model.is_regression and tables.listings):
+        doubts = [*image_doubts.of_class_folders(in_folders[TRAIN]), *_rivals(tables, in_folders)]
         by_split = _checked_against(tables, in_folders)
     elif tables.listings:
         by_split = tables.read(label := tables.label_column())
     else:
         raise fault or _no_images(root, model)
+    listed, lists = split_lists.read(root)
+    by_split = _moved(by_split, listed)
+    if not (lists or any(each.marks_splits for each in tables.listings)):
+        doubts += image_doubts.of_file_names(root, by_split[TRAIN])
+    if doubts and not model.classes:  # Whoever lists the classes has looked at the data.
+        raise UserError(doubts[0])
     train, test, held = (by_split[split] for split in (TRAIN, TEST, VALIDATION))
     found = Found(*splits.arranged(train, test, held, [], validation), label=label)
     if not any(found):
         raise _no_images(root, model)
     used = [each.table.source.path for each in tables.listings if label or each.marks_splits]
-    return replace(found, notes=tables.notes + unused.files_at(root, [*found.items(), *used]))
+    notes = [doubt.partition("; ")[0] for doubt in doubts] + tables.notes
+    return replace(found, notes=notes + unused.files_at(root, [*found.items(), *used, *lists]))
+
+
+def _folder_of(in_folders: BySplit) -> dict[str, str]:
+    return {file: g.name for split in in_folders.values() for g in split for file in g.items}
+
+
+def _rivals(tables: LabelTables, in_folders: BySplit) -> Iterator[str]:
+    """Yields a doubt for a table that names every image, and has nothing like their folders."""
+    folder_of = _folder_of(in_folders)
+    for listing in tables.listings:
+        if listing.promises_labels or not (columns := listing.label_columns()):
+            continue
+        try:
+            named = {entry.file for entry in tables.entries(None, [listing])}
+        except UserError:  # It could not be used, and is named among the files that are not.
+            continue
+        names_all = folder_of.keys() <= named
+        if names_all and not any(_agrees(tables, listing, name, folder_of) for name in columns):
+            yield (
+                f"{listing.table.source} names every image, and has no column that matches their "
+                f"folders; if one of {unused.some([*map(repr, columns)])} is the label, add label "
+                '= "COLUMN" under [model], and if the folders are the classes, list model.classes'
+            )
 
 
 def _checked_against(tables: LabelTables, in_folders: BySplit) -> BySplit:
@@ -44,7 +77,7 @@ def _checked_against(tables: LabelTables, in_folders: BySplit) -> BySplit:
 
     Refuses labels in a table that divide the images otherwise than the folders do.
     """
-    folder_of = {file: g.name for split in in_folders.values() for g in split for file in g.items}
+    folder_of = _folder_of(in_folders)
     for listing in (each for each in tables.listings if each.promises_labels):
         columns = listing.label_columns()
         if not any(_agrees(tables, listing, column, folder_of) for column in columns):
@@ -54,9 +87,13 @@ def _checked_against(tables: LabelTables, in_folders: BySplit) -> BySplit:
             )
     tables.notes.clear()
     lists = [each for each in tables.listings if each.marks_splits]
-    marked = tables.splits_of([*tables.entries(None, lists)])
-    by_split = {TRAIN: [], TEST: in_folders[TEST], VALIDATION: in_folders[VALIDATION]}
-    for group in in_folders[TRAIN]:
+    return _moved(in_folders, tables.splits_of([*tables.entries(None, lists)]))
+
+
+def _moved(found: BySplit, marked: dict[str, str]) -> BySplit:
+    """Moves training images to the splits that `marked` gives them."""
+    by_split = {TRAIN: [], TEST: [*found[TEST]], VALIDATION: [*found[VALIDATION]]}
+    for group in found[TRAIN]:
         for split, groups in by_split.items():
             if files := [file for file in group.items if marked.get(file, TRAIN) == split]:
                 groups.append(group._replace(items=files))

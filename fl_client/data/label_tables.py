@@ -1,9 +1,9 @@
 """Reads the tables that lie beside images, and give their labels or their splits."""
 
-import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ from fedkeel.tables.reader import NoColumn, Table
 from fl_client.data import folders, splits, table_files, unused
 from fl_client.data.class_folders import BySplit
 from fl_client.data.groups import Group
-from fl_client.data.image_index import ImageIndex
+from fl_client.data.image_index import ImageIndex, differs, shared_parts
 from fl_client.data.split_column import SplitColumn, split_column
 from fl_client.data.splits import TEST, TRAIN, VALIDATION, Mark
 from fl_client.data.tables import check_has_label
@@ -46,6 +46,12 @@ class Listing(NamedTuple):
         names = {name: " ".join(words(name)) for name in self.other_columns()}
         likely = [name for name in names if _LABEL.fullmatch(names[name])]
         return likely or [name for name in names if not _NO_LABEL.fullmatch(names[name])]
+
+    def is_one_hot(self) -> bool:
+        """Returns whether several columns may be the label, and they hold only 0 and 1."""
+        columns = self.label_columns()
+        rows = self.table.rows(columns)
+        return len(columns) > 1 and all({*map(spelling, row)} <= {"0", "1"} for _, row in rows)
 
     @property
     def promises_labels(self) -> bool:
@@ -79,15 +85,16 @@ class LabelTables:
         self.notes: list[str] = []
         self._without_image: list[tuple[Entry, str]] = []  # Each with the name in its cell.
         tables = [*self._tables(are_needed)]
-        images = folders.images_below(root) if tables else []
-        self._index = ImageIndex(images)
-        self._folder_marks = splits.path_marks(root, {Path(os.path.dirname(f)) for f in images})
         columns = {t.source: name for t in tables if (name := self._index.column_in(t))}
         for table, marks in table_files.with_marks(
             root, [t for t in tables if t.source in columns]
         ):
-            column = split_column(table, [columns[table.source], model.label or ""])
+            column = split_column(table, [columns[table.source], model.label or ""], "remove it")
             self.listings.append(Listing(table, marks, columns[table.source], column))
+
+    @cached_property
+    def _index(self) -> ImageIndex:
+        return ImageIndex(self._root)
 
     def _tables(self, are_needed: bool) -> Iterator[Table]:
         for file in table_files.files_at(self._root):
@@ -116,9 +123,15 @@ class LabelTables:
         names = {name_key(name): name for each in asked for name in each.label_columns()}
         if len(names) != 1:
             offered = ", ".join(map(repr, [*names.values()][:12])) or "it has no other column"
+            cure = 'add label = "COLUMN" under [model]'
+            if asked[0].is_one_hot():
+                cure = (
+                    "if each is a class, write every image's class in one column called label, "
+                    f"and to tell one of them from the rest, {cure}"
+                )
             raise UserError(
                 f"{asked[0].table.source} names the images, but not which column is their label "
-                f'({offered}); add label = "COLUMN" under [model]'
+                f"({offered}); {cure}"
             )
         return next(iter(names.values()))
 
@@ -128,31 +141,37 @@ class LabelTables:
             table, column = listing.table, listing.column
             has_label = label is not None and table.has(label)
             wanted = [column.name if column else None, label if has_label else None]
-            absent = []
+            rows, absent = [], []
+            closest: dict[str, int] = {}  # How much of each file's path some row gives.
             for line, cells in table.rows([listing.images, *filter(None, wanted)]):
                 own = [Mark(cells[1], column.splits[cells[1]])] if column else []
                 split = splits.decide(listing.marks + own, table.source)
                 entry = Entry(listing, line, "", split, cells[-1] if has_label else None)
-                if file := self._file(entry, cells[0]):
-                    yield entry._replace(file=file)
+                rows.append((entry, cells[0], files := self._index.named_by(cells[0], split)))
+                for file in files:
+                    closest[file] = max(closest.get(file, 0), shared_parts(cells[0], file))
+            for entry, cell, files in rows:
+                # A namesake in another folder, which another row names better, is not the image.
+                files = [
+                    f for f in files if shared_parts(cell, f) == closest[f] or not differs(cell, f)
+                ]
+                if found := self._file(entry, cell, files):
+                    yield entry._replace(file=found)
                 else:
-                    absent.append(cells[0])
-                    self._without_image.append((entry, cells[0]))
+                    absent.append(cell)
+                    self._without_image.append((entry, cell))
             if absent:
                 count = unused.counted(absent, "row")
                 self.notes.append(
                     f"{count} not used in {table.source}, having no image: {unused.some(absent)}"
                 )
 
-    def _folder_split(self, file: str) -> str | None:
-        return splits.certain(self._folder_marks[Path(os.path.dirname(file))])
-
-    def _file(self, entry: Entry, cell: str) -> str | None:
+    def _file(self, entry: Entry, cell: str, files: list[str]) -> str | None:
         """Returns a row's image. Of several with its name, the row's split or label picks one."""
-        files, source = self._index.named_by(cell), entry.listing.table.source
+        source = entry.listing.table.source
         for fits in (
             lambda file: Path(file).is_relative_to(source.path.parent),
-            lambda file: self._folder_split(file) == (entry.split or TRAIN),
+            lambda file: self._index.folder_split(file) == (entry.split or TRAIN),
             lambda file: Path(file).parent.name == entry.label,
         ):
             files = (len(files) > 1 and [*filter(fits, files)]) or files
@@ -203,14 +222,19 @@ class LabelTables:
         marked, unmarked = self.splits_of(entries), splits.of_unmarked(self._root)
         first: dict[str, Entry] = {}
         groups: dict[tuple[str, str, str], Group] = {}
+        by_name = splits.stem_marks(entry.file for entry in entries)
         numbers = _LabelNumbers(label, self._model)
         for entry in sorted(entries, key=lambda entry: folders.image_order(entry.file)):
             source, split = entry.listing.table.source, marked.get(entry.file)
             if split in (None, TRAIN):
-                marks = self._folder_marks[Path(os.path.dirname(entry.file))]
+                marks = self._index.folder_marks(entry.file)
                 marks = [mark for mark in marks if mark.name != entry.label]
                 own = [Mark("", split)] if split else []
-                split = splits.decide(own + marks, entry.file) or unmarked
+                split = splits.decide(own + marks, entry.file)
+                # In a class called test_tube, a file's name says nothing.
+                if not split and entry.file in by_name and not splits.marks([entry.label or ""]):
+                    split = splits.certain([by_name[entry.file]])
+                split = split or unmarked
             if entry.label is None or (split == TEST and not entry.label):
                 continue
             check_has_label(entry.label, label, self._model, source.at(entry.line))

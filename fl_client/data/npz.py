@@ -15,6 +15,7 @@ from fedkeel.names import words
 from fedkeel.tensors.bundles import Array
 from fl_client.data import folders, splits, unused
 from fl_client.data.groups import Found, Group, grouped
+from fl_client.data.split_column import is_about_splits
 from fl_client.data.splits import TEST, TRAIN, VALIDATION, Mark
 
 # A word that names an array of images, and the word that names its labels.
@@ -49,7 +50,10 @@ def scan(root: Path, validation: bool | None = None) -> Found | None:
     parts: dict[str, _Part] = {}
     for part in _parts(root):
         where = f"{part.images} in {part.path}"
-        split = splits.decide(part.marks, where) or splits.of_unmarked(root)
+        marked = splits.decide(part.marks, where)
+        split = marked or splits.of_unmarked(root)
+        if not marked and split == TRAIN:
+            _check_no_array_divides(part)
         first = parts.setdefault(split, part)
         if first != part:
             raise UserError(
@@ -65,6 +69,16 @@ def scan(root: Path, validation: bool | None = None) -> Found | None:
     notes += [f"{p.images} in {p.path} is not used" for p in parts.values() if p not in chosen]
     train, test, held = map(_groups, chosen)
     return Found(train, test, held, notes)
+
+
+def _check_no_array_divides(part: _Part) -> None:
+    with _opened(part.path) as archive:
+        others = [key for key in archive.files if "labels" not in words(key)]
+    for key in others:
+        if is_about_splits(key) and "images" not in words(key):
+            raise UserError(
+                f"{key} in {part.path} may say which of {part.images} are test images; {_LAYOUT}"
+            )
 
 
 def every_image(root: Path) -> dict[str, Array]:

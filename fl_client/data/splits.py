@@ -5,6 +5,7 @@ if its neighbours show that it does, as `ward_train` does for `ward_test`. Other
 may as well be training data, and the reader stops.
 """
 
+import os
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -20,20 +21,26 @@ _MARKERS = {
     **dict.fromkeys(("train", "training", "trainval"), TRAIN),
     **dict.fromkeys(("test", "testing", "holdout", "heldout"), TEST),
     **dict.fromkeys(("val", "valid", "validation", "validate", "eval", "evaluation"), VALIDATION),
+    "validierung": VALIDATION,
 }
 # These mark a split only beside the same name with "train" in their place.
 _RARE_MARKERS = {"dev": VALIDATION, "tests": TEST, "tst": TEST, "trn": TRAIN}
 # Words that say nothing about what the samples show.
 FILLER = re.compile(
     r"\d+|(?:data|set|split|image|img|photo|picture|pic|file|folder|sample|row|table|label|"
-    r"annotation|part|batch|fold|site|cohort|sheet|csv|parquet|png|jpe?g|tiff?)+s?|"
+    r"annotation|part|batch|fold|site|cohort|sheet|list|csv|parquet|png|jpe?g|tiff?)+s?|"
+    r"s?(?:daten(?:satz)?|bilder|menge)|"  # German joins them to a marker with an s.
     r"v|final|new|all|raw|clean|cleaned|public|private|internal|external|independent|unseen"
 )
 _GLUED = re.compile(
-    r"(?P<before>[a-z]*?)(?P<marker>train(?:ing|val)?|test(?:ing)?|val(?:id(?:ation)?)?|holdout)"
-    r"(?P<after>[a-z]*)"
+    r"(?P<before>[a-z]*?)(?P<marker>train(?:ing|val)?|test(?:ing)?|holdout|^dev(?=set|data)|"
+    r"^eval(?:uation)?|val(?:id(?:ation|ierung)?)?)(?P<after>[a-z]*)"
 )
-_DOUBTED_GLUED = ("~test", "~testing", "~validation", "~holdout")
+# Run together with other letters, these cast doubt anywhere, and those only beside a counterpart.
+_SUSPECT = re.compile(r"(?:test|validation|holdout).+|.+(?:test|validation|holdout)(?:data|set).*")
+_SUSPECT_BESIDE = re.compile(r".*(?:test|validation|holdout).*|.+val(?:data|set)?")
+_ORDINARY = re.compile(r"latest.*|test(?:[ie]s|ic|imon|ost|ud|am).*|.*(?:[aio]|er|ie)val")
+MAY_BE_MARKED = re.compile(r"train|test|val|h[eo]ld", re.IGNORECASE)
 
 T = TypeVar("T")
 
@@ -52,7 +59,7 @@ def _words(name: str) -> list[str]:
     for word in re.sub(r"\btrain val(id|idation)?\b", "trainval", text).split():
         glued = _GLUED.fullmatch(word)
         parts = [part for part in glued.groups() if part] if glued else []
-        is_compound = parts and all(p in _MARKERS or FILLER.fullmatch(p) for p in parts)
+        is_compound = parts and all(p in (*_MARKERS, "dev") or FILLER.fullmatch(p) for p in parts)
         found += parts if is_compound else [word]
     return found
 
@@ -74,6 +81,11 @@ def _split_of(marker: str) -> str:
     return _MARKERS.get(marker.lstrip("~")) or _RARE_MARKERS[marker]
 
 
+def _is_suspect(name: str, has_counterpart: bool) -> bool:
+    pattern = _SUSPECT_BESIDE if has_counterpart else _SUSPECT
+    return any(pattern.fullmatch(word) and not _ORDINARY.fullmatch(word) for word in _words(name))
+
+
 def marks(neighbours: Iterable[str]) -> dict[str, Mark]:
     """Returns the mark of each name that has one. The names are those in one folder or workbook."""
     readings = {name: _readings(name) for name in neighbours}
@@ -91,13 +103,13 @@ def marks(neighbours: Iterable[str]) -> dict[str, Mark]:
             if (marker in _MARKERS and not rest)
             or (TRAIN in splits_by_rest[rest] and len(splits_by_rest[rest]) > 1)
         }
-        # Run together, as in wardtest, a marker casts doubt only beside train or ward.
+        # As wardtest does beside train or ward.
         plain |= {
             _split_of(marker)
             for marker, rest in own
-            if marker in _DOUBTED_GLUED
-            and (has_train or rest in bare)
-            and "latest" not in words(name)
+            if marker.startswith("~")
+            and _split_of(marker) != TRAIN
+            and _is_suspect(name, has_counterpart=has_train or rest in bare)
         }
         if len(proven) == 1:
             found[name] = Mark(name, proven.pop())
@@ -163,6 +175,13 @@ def file_marks(root: Path, files: Sequence[Path]) -> dict[Path, list[Mark]]:
     return {file: found[file.with_suffix("")] for file in files}
 
 
+def stem_marks(files: Iterable[str]) -> dict[str, Mark]:
+    """Returns the mark of each image whose own name has one, as `test_007.png` has."""
+    stems = {file: os.path.splitext(os.path.basename(file))[0] for file in files}
+    found = marks(stems.values()) if any(map(MAY_BE_MARKED.search, stems.values())) else {}
+    return {file: found[stem] for file, stem in stems.items() if stem in found}
+
+
 def place_mark(root: Path) -> Mark | None:
     """Returns the mark in the name of a whole data folder or file."""
     place = root.absolute()
@@ -183,7 +202,8 @@ def may_be_held_out(root: Path) -> bool:
 
     That in `ward_test` is. A folder such as `test_run_3` is more likely someone's trial.
     """
-    return root.is_file() or _MARKERS.get(next(iter(_words(root.absolute().name)), "")) is None
+    first = next(iter(_words(root.absolute().name)), "")
+    return root.is_file() or not (first in _MARKERS or first.startswith(TEST))
 
 
 def _marks_in(folder: Path) -> dict[str, Mark]:

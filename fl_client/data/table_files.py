@@ -45,7 +45,7 @@ def with_marks(root: Path, tables: list[Table]) -> list[Marked]:
     of_sheet = {path: splits.marks(sheets) for path, sheets in by_file.items()}
     found = []
     for table in tables:
-        path, sheet, _ = table.source
+        path, sheet = table.source.path, table.source.sheet
         own = of_sheet[path].get(sheet or "")
         found.append(Marked(table, of_file[path] + ([own] if own else [])))
     return found
@@ -58,7 +58,7 @@ def tables_with(root: Path, column: str) -> tuple[list[Marked], list[str]]:
         raise UserError(f"{root} holds no table; save one there as CSV UTF-8, Parquet or Excel")
     tables, notes = [], []
     lacking: dict[Source, NoColumn] = {}
-    for source in (source for file in files for source in sources(file)):
+    for source in (source for file in files for source in sources(file, root)):
         if source.hidden:
             notes.append(f"{source} is not used, since it is hidden")
             continue

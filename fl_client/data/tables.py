@@ -12,10 +12,10 @@ from fedkeel.errors import UserError
 from fedkeel.names import name_key, spelling, value_key
 from fedkeel.settings.model import MAX_CLASSES, Model
 from fedkeel.tables.cells import CellReaders, Read, as_matrix
+from fedkeel.tables.formats import Source
 from fedkeel.tables.numbers import is_gap
 from fedkeel.tables.reader import Table
-from fedkeel.tensors.bundles import Array
-from fl_client.data import splits, table_files, unused
+from fl_client.data import overlap, splits, table_files, unused
 from fl_client.data.base import Splits
 from fl_client.data.groups import Group
 from fl_client.data.rows import Rows, Scanned, offsets
@@ -45,9 +45,9 @@ def parts_at(root: Path, model: Model) -> tuple[list[Part], list[str]]:
     """Returns the tables that have the label, and notes on the files and sheets that are unused."""
     assert model.label
     marked, notes = table_files.tables_with(root, model.label)
-    parts = []
+    parts, taken = [], [model.label, *(model.features or ())]
     for table, marks in marked:
-        column = split_column(table, [model.label, *(model.features or ())])
+        column = split_column(table, taken, "list it in model.features, or remove it")
         split = splits.certain(marks) if column else splits.decide(marks, table.source)
         split = split or (TRAIN if column else None)
         parts.append(Part(table, split or splits.of_unmarked(root), split is not None, column))
@@ -128,18 +128,21 @@ def scan(root: Path, model: Model, validation: bool | None = None) -> Scan:
     gathered = {split: _Gathered(model) for split in (TRAIN, TEST, VALIDATION)}
     # With no validation split, its rows are tested on with the others.
     gathered[VALIDATION] = gathered[TEST if validation is False else VALIDATION]
-    unmarked: dict[Path, slice] = {}  # Which training rows came from each file with no mark.
+    spans: dict[str, list[tuple[Source, slice]]] = {split: [] for split in gathered}
     for part in parts:
-        before = len(gathered[TRAIN].labels)
+        before = {split: len(each.labels) for split, each in gathered.items()}
         _read(part, model, gathered)
-        if not part.is_marked:
-            unmarked[part.table.source.path] = slice(before, len(gathered[TRAIN].labels))
+        for split, each in gathered.items():
+            if len(each.labels) > before[split]:
+                spans[split].append((part.table.source, slice(before[split], len(each.labels))))
     train, test, held = (gathered[split].scanned() for split in (TRAIN, TEST, VALIDATION))
     if not any(len(split.labels) for split in (train, test, held)):
         raise _no_rows(root)
-    if any(part.is_marked and part.split == TRAIN for part in parts):
-        for path, rows in unmarked.items():
-            _check_is_not_the_whole(path, train.values[rows], [test.values, held.values])
+    cuts = [
+        [overlap.Cut(source, rows.values[span]) for source, span in spans[split]]
+        for split, rows in ((TRAIN, train), (TEST, test), (VALIDATION, held))
+    ]
+    notes += overlap.check(cuts[0], cuts[1] + cuts[2])
     nothing = _Gathered(model).scanned()
     held_out = [split if len(split.labels) else None for split in (test, held)]
     chosen = splits.arranged(train, held_out[0], held_out[1], None, validation)
@@ -170,16 +173,6 @@ def _readers(table: Table, model: Model, *others: str) -> list[Read]:
     return [*map(shifted, cells.of(model.features or ()), offsets(model)), *cells.of(others)]
 
 
-def _check_is_not_the_whole(path: Path, rows: Array, held_out: Sequence[Array]) -> None:
-    """Refuses the table from which the training and the test tables beside it were cut."""
-    known = {row.tobytes() for row in rows}
-    if any(len(each) and all(row.tobytes() in known for row in each) for each in held_out):
-        raise UserError(
-            f"{path} holds every test or validation row, so they would be trained on; move it "
-            "away or, if those rows only look alike, put it in a folder called train"
-        )
-
-
 def _columns_left_out(parts: Sequence[Part], model: Model) -> list[str]:
     used = {*map(name_key, model.features or ()), name_key(model.label or "")}
     used |= {name_key(part.column.name) for part in parts if part.column}
@@ -201,7 +194,7 @@ def unlabelled(root: Path, model: Model) -> tuple[Rows, list[str]]:
     marked, notes = table_files.tables_with(root, model.features[0])
     for table in sorted((each.table for each in marked), key=lambda table: table.source.path):
         readers = _readers(table, model)
-        path, sheet, _ = table.source
+        path, sheet = table.source.path, table.source.sheet
         for line, cells in table.rows(model.features):
             values.extend([read(line, cell) for read, cell in zip(readers, cells, strict=True)])
             names.append(f"{path}:{line}" if sheet is None else f"{path}:{sheet}:{line}")

@@ -13,8 +13,9 @@ from fedkeel.errors import UserError
 from fedkeel.names import name_key, value_key
 from fedkeel.settings.model import Model
 from fedkeel.tables.cells import CellReaders
-from fedkeel.tables.formats import index_columns
-from fedkeel.tables.numbers import PLAIN, is_gap, read_number
+from fedkeel.tables.decimal_marks import DecimalMarks
+from fedkeel.tables.formats import Exact, index_columns
+from fedkeel.tables.numbers import COMMA, PLAIN, POINT, is_gap, is_quantity, read_number
 from fedkeel.tables.reader import Table
 from fl_client.data import tables
 from fl_client.data.splits import TRAIN
@@ -25,10 +26,7 @@ log = structlog.get_logger()
 
 _MOST_CATEGORIES = 1000
 _FEW_CATEGORIES = 10  # Past this many, each must stand in two rows on average.
-# Such as 12%, 5 mg, <0.01, 1e99, 2020-01-31 or 12:30; but not 1st, 30-39 or 60+.
-_QUANTITY = re.compile(
-    r"[^\w]{0,3}\d[\d.,'\u2019\s]*(e[-+]?\d+)?(?!st|nd|rd|th|\+)\D{0,6}|\d+([-/.]\w+[-/.]|:)\d.*"
-)
+_THREE_DIGITS = re.compile(r"[.,](?=[0-9]{3}(?![0-9]))")
 
 
 @dataclass
@@ -45,19 +43,24 @@ class _Column:
     gaps: bool = False
     trained: set[str] = field(default_factory=set)  # Its texts in training rows; "" for a gap.
     repeats: identifiers.Repeats = field(default_factory=identifiers.Repeats)
+    # Each table's first number in which a mark is followed by three digits, with its line.
+    grouped: list[tuple[Table, int, str]] = field(default_factory=list)
     _in_file: dict[str, list[int]] = field(
         default_factory=dict
     )  # Each text's first line and count.
 
     def see(self, text: str, table: Table, line: int, training: bool) -> None:
         self.cells += 1
-        if self.repeats.are_absent:
+        if self.repeats.are_whole:
             self.repeats.see(text)
         if self.listed is not None:
             if not is_gap(text) or value_key(text) in self.listed:
                 return
         elif text not in self.texts and self._is_number(text, table, line):
             self.has_number = True
+            is_first = not self.grouped or self.grouped[-1][0] is not table
+            if is_first and _THREE_DIGITS.search(text) and not isinstance(text, Exact):
+                self.grouped.append((table, line, text))
             return
         if is_gap(text):
             self.gaps, text = True, ""
@@ -97,7 +100,7 @@ class _Column:
 
     def categories(self, without_it: str) -> list[str]:
         cure = f"list its model.categories, or leave it out with {without_it}"
-        quantities = [text for text in self.texts if _QUANTITY.fullmatch(text.lower())]
+        quantities = [text for text in self.texts if is_quantity(text)]
         if 2 * len(quantities) > len(self.texts):
             raise UserError(
                 f"{self.texts[quantities[0]]}: {self.name!r} is {quantities[0]!r:.60}, which is "
@@ -118,6 +121,27 @@ class _Column:
                 f"{self.name!r} is in {first} ({here}) and in {second} ({there}); "
                 "convert it to one currency"
             )
+
+    def check_has_one_meaning_of_a_mark(self) -> None:
+        """Refuses a guess that 1.204 has decimals where another table has thousands, or so on."""
+        meanings: dict[tuple[str, bool], str] = {}  # By a mark, and whether it is a decimal one.
+        guesses = []
+        for table, line, text in self.grouped if len(self.grouped) > 1 else ():
+            number, sign = read_number(text), _THREE_DIGITS.findall(text)[0]
+            at = [*map(name_key, table.header)].index(name_key(self.name))
+            marks = DecimalMarks(table, None)
+            if number and (mark := number.mark or marks.of_column(at, text)):
+                key = sign, (sign == ".") == (mark == POINT)
+                meanings.setdefault(key, table.source.at(line))
+                if not (number.mark or marks.is_proven(at)):
+                    guesses.append((key, f"{table.source.at(line)}: {self.name!r} is {text!r}"))
+        for (sign, is_decimal), where in guesses:
+            if other := meanings.get((sign, not is_decimal)):
+                raise UserError(
+                    f"{where}, in which {sign!r} may mark decimals or thousands, and it marks "
+                    f"{'thousands' if is_decimal else 'decimals'} in {other}; add "
+                    f'decimal = "{POINT}" or decimal = "{COMMA}" under [model]'
+                )
 
     def warn_of_untrained(self) -> None:
         trained = set(map(name_key, self.trained))
@@ -229,5 +253,7 @@ def survey_columns(model: Model, places: Sequence[Path]) -> dict[str, Any]:
         found["missing"] = missing
     for column in columns:
         column.check_has_one_currency()
+        if not (model.decimal or model.mean):  # With a mean, the user has given the scale.
+            column.check_has_one_meaning_of_a_mark()
         column.warn_of_untrained()
     return found

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fedkeel.errors import UserError
 from fedkeel.names import name_key
-from fedkeel.tables.numbers import read_number
+from fedkeel.tables.numbers import is_quantity, read_number
 from fl_client.data import splits
 from fl_client.data.groups import Found, Group
 from fl_client.interface.spellings import Use, distinct_names
@@ -63,7 +63,9 @@ def classes(
             f"model.label has {count} different values, such as {text.where}, so it looks like "
             'free text or a measurement; correct it, or add task = "classification" under [model]'
         )
-    _check_no_number_is_mistyped(groups if rows and guessing else ())
+    if rows and guessing:
+        _check_no_number_is_mistyped(groups)
+        check_has_no_units(groups)
     uses = [Use(g.name, g.source, g.where, n) for g, n in zip(groups, sizes, strict=True)]
     names = distinct_names(uses[::-1], "model.classes")  # The last site's spelling is kept.
     if not names:
@@ -83,6 +85,17 @@ def _check_no_number_is_mistyped(groups: Sequence[Group]) -> None:
         raise UserError(
             f"{next(iter(texts.values())).where} stands among {len(numbers)} different numbers; "
             'correct it or remove its rows, or add task = "classification" under [model]'
+        )
+
+
+def check_has_no_units(groups: Sequence[Group]) -> None:
+    """Refuses a table's labels such as 13.1 g/dL, which would make each value a class."""
+    names = {group.name: group for group in groups}
+    found = [group for name, group in names.items() if is_quantity(name) and not read_number(name)]
+    if len(found) > max(_FEW_NUMBERS // 2, len(names) / 2):
+        raise UserError(
+            f"{found[0].where} is one of {len(found)} that look like measurements; write them as "
+            'plain numbers, or add task = "classification" under [model]'
         )
 
 

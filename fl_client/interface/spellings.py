@@ -17,8 +17,8 @@ from fedkeel.tables.numbers import PLAIN
 _SYNONYMS = [
     set(line.split())
     for line in (
-        "yes y true t 1 positive pos + present ja oui si sí sim",
-        "no n false f 0 negative neg - absent nein non nee não",
+        "yes y true t 1 positive pos + present ja oui si sí sim wahr vrai",
+        "no n false f 0 negative neg - absent nein non nee não falsch faux",
         "male m man men boy männlich homme masculino",
         "female f w woman women girl weiblich femme femenino",
         "healthy normal control well",
@@ -39,6 +39,8 @@ _ENDINGS = {
     r"(?<=..)ies$": "y",
     r"(?<=..[^s])s$": "",
 }
+_ROMAN = {"i": "1", "ii": "2", "iii": "3", "iv": "4", "v": "5"}
+_UMLAUTS = str.maketrans({"ä": "ae", "ö": "oe", "ü": "ue"})
 
 
 class Use(NamedTuple):
@@ -132,13 +134,23 @@ def _spelled_alike(names: dict[str, set[str]]) -> Pairs:
     for name in sorted(names):
         # Signs tell names apart, so they are kept.
         signs = re.sub(r"[\w\s]|(?<=[^\W\d])-(?=[^\W\d])", "", name)
-        form = " ".join(map(_plain, words(name))) + signs.replace(",", ".")
-        form = form.lstrip("0") if name.isdigit() else form
-        by_form.setdefault(form, []).append(name)
+        for text in sorted({name, name.translate(_UMLAUTS)}):
+            form = " ".join(_plain_words(text)) + signs.replace(",", ".")
+            form = form.lstrip("0") if name.isdigit() else form
+            by_form.setdefault(form, []).append(name)
     for form, alike in by_form.items():
         yield from itertools.combinations(alike, 2)
         for typo in _typos(form):
             yield from itertools.product(alike, by_form.get(typo, ()))
+        # As in 0_normal or COVID-19. Beside one letter, a number makes another code.
+        unnumbered = " ".join(word for word in words(form) if not word.isdigit())
+        if len(unnumbered) > 1 and any(map(str.isdigit, form)):
+            yield from itertools.product(alike, by_form.get(unnumbered, ()))
+
+
+def _plain_words(name: str) -> list[str]:
+    found = [*map(_plain, words(name))]
+    return found[:1] + [_ROMAN.get(word, word) for word in found[1:]]
 
 
 def _plain(word: str) -> str:

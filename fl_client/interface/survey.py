@@ -99,6 +99,7 @@ def _images(config: Config, app: App, places: Sequence[Path]) -> Surveyed:
         labels = np.repeat(values, [len(g.items) for g in groups if g.value is not None])
         config = _with(config, places, **scaling.of_label(labels, config.model))
     elif not model.classes:
+        label_survey.check_has_no_units(groups if column and not model.task else ())
         config = _with(config, places, classes=label_survey.classes(groups, places[0]))
     if not config.model.pixel_range and (ends := _pixel_range(found)):
         config = _with(config, places, pixel_range=ends)

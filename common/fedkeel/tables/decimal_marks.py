@@ -37,6 +37,10 @@ class DecimalMarks:
         # Beside 987, the usual mark is as likely to separate thousands.
         return written if written == self._usual and column not in self._with_hundreds else None
 
+    def is_proven(self, column: int) -> bool:
+        """Returns whether `of_column` found its answer in the column's own cells."""
+        return column in self._proven
+
     def _see(self, column: int, text: str) -> None:
         number = read_number(text)
         if number is None:

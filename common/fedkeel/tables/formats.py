@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 from fedkeel.errors import UserError
 
@@ -16,6 +17,7 @@ TEXT, PARQUET = (".csv", ".tsv"), (".parquet", ".pq")
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 EXTENSIONS = TEXT + PARQUET + WORKBOOKS
 MAX_BYTES = 1 << 30
+_NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _BATCH_CELLS = 1 << 15  # Of a Parquet file, this many cells are text at a time.
 
 Row = tuple[int, list[str]]  # A line's number, and its cells.
@@ -37,6 +39,7 @@ class Source(NamedTuple):
     path: Path
     sheet: str | None = None
     hidden: bool = False
+    partitions: tuple[tuple[str, str], ...] = ()  # Columns that folders such as sex=f/ hold.
 
     def __str__(self) -> str:
         return f"{self.path}" if self.sheet is None else f"{self.path}, sheet {self.sheet!r}"
@@ -54,12 +57,16 @@ class Source(NamedTuple):
         return f"{self}, {'line' if self.is_text else 'row'} {line}"
 
 
-def sources(path: Path) -> list[Source]:
-    """Returns the file's one table, or a workbook's sheets."""
+def sources(path: Path, root: Path | None = None) -> list[Source]:
+    """Returns the file's one table, or a workbook's sheets. `root` is the data that it is in."""
     if path.stat().st_size > MAX_BYTES:
         raise UserError(f"{path} is over 1 GiB; split it, or stream it from an app")
     if path.suffix.lower() == ".numbers":
         raise UserError(f"{path} is in Apple's own format; export it to Excel or CSV")
+    if root and path.suffix.lower() in PARQUET:
+        names = (name.partition("=") for name in path.relative_to(root).parts[:-1])
+        found = [(unquote(key), unquote(cell)) for key, equals, cell in names if key and equals]
+        return [Source(path, partitions=tuple((k, c * (c != _NO_PARTITION)) for k, c in found))]
     if path.suffix.lower() not in WORKBOOKS:
         return [Source(path)]
     from python_calamine import SheetTypeEnum, SheetVisibleEnum
@@ -77,7 +84,7 @@ def rows_of(source: Source, delimiter: str) -> Iterator[Row]:
     if source.is_text:
         rows = _text_rows(source.path, delimiter)
     else:
-        rows = _parquet_rows(source.path) if source.is_parquet else _sheet_rows(source)
+        rows = _parquet_rows(source) if source.is_parquet else _sheet_rows(source)
     return (row for row in rows if any(row[1]))
 
 
@@ -114,18 +121,19 @@ def _parquet(path: Path) -> Iterator[Any]:
             raise _damaged(path, "Parquet file", error) from None
 
 
-def _parquet_rows(path: Path) -> Iterator[Row]:
+def _parquet_rows(source: Source) -> Iterator[Row]:
     """Yields the names of the columns as row 0, and then the rows."""
-    with _parquet(path) as file:
+    with _parquet(path := source.path) as file:
         names = [name.strip() for name in file.schema_arrow.names]
+        added = {name: cell for name, cell in source.partitions if name not in names}
         if file.metadata.num_rows * len(names) > MAX_BYTES // 2:  # As many as a CSV file can hold.
             raise UserError(f"{path} has over 2^29 cells; split it, or stream it from an app")
-        yield 0, names
+        yield 0, [*names, *added]
         line = 0
         for batch in file.iter_batches(_BATCH_CELLS // len(names) + 16, use_threads=False):
             for cells in zip(*map(_column_texts, batch.columns), strict=True):
                 line += 1
-                yield line, list(cells)
+                yield line, [*cells, *added.values()]
 
 
 def _column_texts(column: Any) -> list[str]:

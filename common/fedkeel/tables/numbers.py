@@ -16,12 +16,20 @@ _TRUTH = {"true": 1.0, "false": 0.0}
 _GAPS = {"", "?", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "\\n"}
 # These mark a gap only in a numeric column. Elsewhere they can be categories: "none, mild, severe".
 _GAPS_AMONG_NUMBERS = _GAPS | {"none", "missing", "unknown", ".", "-", "--", "\u2013", "\u2014"}
+# Such as 12%, 5 mg, <0.01, 1e99, pH 7.4, 2020-01-31 or 12:30; but not 1st, 30-39, 60+ or ward 3.
+_QUANTITY = re.compile(
+    r"[^\w]{0,3}\d[\d.,'\u2019\s]*(e[-+]?\d+)?(?!st|nd|rd|th|\+)\D{0,6}|\d+([-/.]\w+[-/.]|:)\d.*|"
+    r"[^\W\d]{2,3}\.?\s+-?[\d.,'\u2019\s]*\d[.,]\d+"
+)
 
 _SYMBOL = r"[^\w\s.,+-]"  # It must then prove to be a currency's.
+_CODES = ("USD", "EUR", "CHF", "GBP", "JPY", "CNY", "INR")
+_CODE = "|".join(_CODES)
+_NO_MONEY = re.compile(rf"({_CODE}|{_SYMBOL})\s*-|-\s*({_CODE}|{_SYMBOL})")  # As accounts show 0.
 _PARTS = re.compile(
-    rf"(?P<sign>[-+]?)(?:(?P<before>[A-Z]{{0,2}}{_SYMBOL})\s*(?P<inner>-?))?"
+    rf"(?P<sign>[-+]?)(?:(?P<before>{_CODE}|[A-Z]{{0,2}}{_SYMBOL})\s*(?P<inner>-?))?"
     rf"(?P<digits>[0-9.,](?:[0-9.,'\u2019\s]*[0-9.,])?)(?P<exponent>[eE][-+]?[0-9]+)?"
-    rf"\s*(?P<after>{_SYMBOL})?"
+    rf"\s*(?P<after>{_CODE}|{_SYMBOL})?"
 )
 
 
@@ -58,6 +66,11 @@ def is_gap(text: str, among_numbers: bool = False) -> bool:
     return text.lower() in (_GAPS_AMONG_NUMBERS if among_numbers else _GAPS)
 
 
+def is_quantity(text: str) -> bool:
+    """Returns whether a cell that is no number looks like one with a unit, or like a date."""
+    return bool(_QUANTITY.fullmatch(text.lower()))
+
+
 def read_number(text: str) -> Number | None:
     """Returns what a cell can mean if it is true, false or a number that fits float32."""
     is_bare = isinstance(text, Exact) or text.isdigit()
@@ -66,15 +79,22 @@ def read_number(text: str) -> Number | None:
     return number if number and max(map(abs, number.values.values())) <= LARGEST else None
 
 
+def _is_currency(text: str) -> bool:
+    return text in _CODES or unicodedata.category(text[-1]) == "Sc"
+
+
 def _written(text: str) -> Number | None:
+    if (zero := _NO_MONEY.fullmatch(text)) and _is_currency(currency := zero[1] or zero[2]):
+        return Number({POINT: 0, COMMA: 0}, currency)
     in_brackets = text.startswith("(") and text.endswith(")")  # As accounts show a loss.
     parts = _PARTS.fullmatch((text[1:-1] if in_brackets else text).replace("\u2212", "-"))
     if parts is None or (parts["before"] and parts["after"]):
         return None
     currency = parts["before"] or parts["after"] or ""
     sign = parts["sign"] + (parts["inner"] or "") + "-" * in_brackets
-    is_money = currency and unicodedata.category(currency[-1]) == "Sc"
-    if len(sign) > 1 or ((currency or in_brackets) and not is_money):
+    if len(sign) > 1 or (currency and not _is_currency(currency)):
+        return None
+    if in_brackets and not (currency or "." in text):  # It may be a footnote, or a pair.
         return None
     values = {}
     for mark, pattern in _DIGITS.items():

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from fedkeel.tables.numbers import read_number
 
 _HEADER_WITHIN = 20  # The header must be among this many first rows; a title may precede it.
 _TOTALS = {"total", "totals", "total:", "grand total", "sum"}
+_TERMS = 8  # A sum of this many numbers is one, whatever word stands beside it.
 
 
 class NoColumn(UserError):
@@ -76,14 +78,17 @@ class Table:
         """Yields the line number and these columns' cells for each row below the header."""
         places = self._places(columns)
         width = max(at for at, name in enumerate(self.header) if name) + 1
-        line, cells = 0, [""]
+        latest: deque[Row] = deque(maxlen=_TERMS + 1)
         for line, cells in self.whole_rows():
             # Beside a sheet's table, people keep notes. In text, a stray delimiter moves cells.
             if len(cells) > width and self.delimiter and any(cells[width:]):
-                raise UserError(
-                    f"{self.source.at(line)}, has more cells than the header; "
-                    f"put quotes around any cell that holds {self.delimiter!r}"
-                )
+                cure = f"put quotes around any cell that holds {self.delimiter!r}"
+                if not latest and len(cells) == width + 1:  # As R's write.table saves them.
+                    cure = (
+                        f"if each row begins with its name or number, begin the header with "
+                        f"{self.delimiter!r}, and otherwise {cure}"
+                    )
+                raise UserError(f"{self.source.at(line)}, has more cells than the header; {cure}")
             try:
                 chosen = [cells[place] for place in places]
             except IndexError:  # Not a gap: a lost delimiter moves every later cell.
@@ -91,22 +96,34 @@ class Table:
                     f"{self.source.at(line)}, has no {self.header[max(places)]!r}, since it has "
                     "fewer cells than the header; complete the row, or remove it"
                 ) from None
+            latest.append((line, cells))
             yield line, chosen
-        if _TOTALS.intersection(map(name_key, cells)) and self._sums_a_column(line, cells):
-            raise UserError(f"{self.source.at(line)}, holds totals, and is no sample; remove it")
+        if latest and self._holds_totals(*latest.pop(), [cells for _, cells in latest]):
+            raise UserError(
+                f"{self.source.at(line)}, holds totals; remove it or, if it is a sample, move it up"
+            )
 
-    def _sums_a_column(self, last_line: int, last: list[str]) -> bool:
+    def _holds_totals(self, last_line: int, last: list[str], before: list[list[str]]) -> bool:
         """Returns whether a number in the last row is the sum of several above it."""
-        totals = [_value(cell) for cell in last]
-        sums, terms = [0.0] * len(last), [0] * len(last)
-        for line, cells in self.whole_rows():
-            for at, value in enumerate(map(_value, cells[: len(last)])):
-                if value and line < last_line:
+        is_named = not _TOTALS.isdisjoint(map(name_key, last))
+        totals = dict(enumerate(map(_value, last)))
+        if not is_named:  # Only a number that dwarfs those before it is worth another reading.
+            near = {at: [abs(_value(row[at])) for row in before if at < len(row)] for at in totals}
+            totals = {
+                at: total
+                for at, total in totals.items()
+                if sum(map(bool, near[at])) > 2 and abs(total) * 1.001 >= sum(near[at])
+            }
+        sums, terms = dict.fromkeys(totals, 0.0), dict.fromkeys(totals, 0)
+        for line, cells in self.whole_rows() if totals else ():
+            for at in totals:
+                if line < last_line and at < len(cells) and (value := _value(cells[at])):
                     sums[at] += value
                     terms[at] += 1
+        fewest = 3 if is_named else _TERMS
         return any(
-            count > 2 and math.isclose(total, added, rel_tol=1e-3)
-            for total, added, count in zip(totals, sums, terms, strict=True)
+            terms[at] >= fewest and math.isclose(total, sums[at], rel_tol=1e-3)
+            for at, total in totals.items()
         )
 
     def _places(self, columns: Sequence[str]) -> list[int]:

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 import torch
 
-from fedkeel import App, UserError
+from fedkeel import App, UserError, read_table
 from fedkeel.settings.config import Config
 from fl_client.interface.data import read_unlabelled
 from tests.support.data_folders import IMAGES, TABLE, surveyed, tensors, write
@@ -49,6 +49,11 @@ def test_an_identifier_is_left_out_and_named_unless_it_is_listed(tmp_path, name)
         ("X", RANDOM.permutation(40) + 1),
         ("chart number", RANDOM.choice(10**7, 40, replace=False)),
         ("ward_id", [1, 2] * 20),
+        ("SK_ID_CURR", [1, 2] * 20),
+        ("subject#", [1, 2] * 20),
+        ("index", [*range(20)] * 2),
+        ("SEQN", np.sort(RANDOM.choice(10**7, 40, replace=False))),
+        ("Beleg", [None, "1,003", *(f"{n:,}" for n in RANDOM.permutation(38) + 1000)]),
     ],
 )
 def test_a_possible_identifier_is_refused_with_the_line_that_leaves_it_out(tmp_path, name, values):
@@ -57,6 +62,52 @@ def test_a_possible_identifier_is_refused_with_the_line_that_leaves_it_out(tmp_p
         UserError, match=rf"'{name}' .* features = \[\"marker\", \"income\", \"pain\"\]"
     ):
         surveyed([tmp_path], TABLE)
+
+
+def test_the_folders_of_a_parquet_data_set_are_its_columns(tmp_path):
+    FRAME.to_parquet(tmp_path / "parts", partition_cols=["y", "pain"])
+    model, (splits,) = surveyed([tmp_path], TABLE)
+    assert (model.features, model.classes) == (["marker", "income", "pain"], ["0", "1"])
+    inputs, targets = tensors(splits.train)
+    expected = pd.crosstab(FRAME["y"], FRAME["pain"]).to_numpy().tolist()
+    assert [inputs[targets == y, 2:].sum(0).tolist() for y in (0, 1)] == expected
+
+
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        (["CHF 105.00", "1'200.50 CHF"], [105, 1200.5]),
+        (["$ -", "$1,200.50"], [0, 1200.5]),
+        (["(1,234.50)", "200.00"], [-1234.5, 200]),
+    ],
+)
+def test_amounts_are_read_as_accounts_show_them(tmp_path, cells, values):
+    write(tmp_path, {"a.csv": pd.DataFrame({"cost": cells})})
+    assert read_table(tmp_path / "a.csv", ["cost"])[:, 0].tolist() == values
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        (FRAME.assign(y=[f"{x} g/dL" for x in FRAME["marker"].round(1)]), "look like measurements"),
+        (FRAME.assign(cost=["Rs. 1.50", "Rs. 20.00"] * 20), "not a plain number"),
+        (pd.concat([FRAME, FRAME[-1:].assign(income=FRAME["income"].sum())]), "42, holds totals"),
+        ('"x","y"\n"1",0.5,"a"\n', "begin the header with ','"),
+    ],
+)
+def test_what_is_no_plain_sample_is_refused_with_its_cause(tmp_path, table, message):
+    with pytest.raises(UserError, match=message):
+        surveyed([write(tmp_path, {"a.csv": table})], TABLE)
+
+
+def test_a_point_that_marks_thousands_at_one_site_is_not_guessed_at_another(tmp_path):
+    write(tmp_path, {"n/a.csv": "x,y\n1.204,a\n1.204.000,b\n", "s/a.csv": "x,y\n2.500,a\n"})
+    places = [tmp_path / "n", tmp_path / "s"]
+    with pytest.raises(UserError, match=r"s/a\.csv, line 2: 'x' is '2\.500'.* decimal ="):
+        surveyed(places, TABLE)
+    assert surveyed(places, TABLE | {"decimal": "comma"})[1][1].train.values.tolist() == [[2500]]
+    write(tmp_path, {"s/a.csv": "x,y\n2.500,a\n0.5,b\n"})
+    assert surveyed(places, TABLE)[1][1].train.values.tolist() == [[2.5], [0.5]]
 
 
 def sites(root, *held, column="y"):
@@ -77,6 +128,10 @@ def sites(root, *held, column="y"):
         ("tumor,clear", "tumour,clear"),
         ("anaemia,clear", "anemia"),
         ("cat,dog", "cats,dogs"),
+        ("0_normal,1_ill", "normal,ill"),
+        ("COVID,clear", "COVID-19,clear"),
+        ("stage I,stage II", "stage 1,stage 2"),
+        ("grün,rot", "gruen,rot"),
         ("benign,malignant", "bening,malignant"),
     ],
 )
@@ -103,6 +158,7 @@ def test_a_label_that_one_site_codes_is_refused(tmp_path, south):
         ("yes", "no"),
         ("0,1", "2,3"),
         ("A,B", "AB,O"),
+        ("A,type 1", "A1,type 2"),
         ("A+,B+", "A-,B-"),
         ("stage II,stage I", "stage III,type_a"),
         ("hypertension,typical,normal", "hypotension,atypical,abnormal"),

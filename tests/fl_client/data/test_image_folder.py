@@ -1,6 +1,7 @@
 """An app whose data is torchvision's ImageFolder numbers its classes as the federation does."""
 
 import os
+from functools import cached_property
 
 import pytest
 import torch
@@ -55,6 +56,48 @@ def preloaded(path, setup):
     return TensorDataset(torch.stack([x for x, _ in folder]), torch.tensor(folder.targets))
 
 
+def preloaded_as(change):
+    """Returns a data function that loads every image at once, and makes its own targets."""
+
+    def data(path, setup):
+        folder = plain(path)
+        targets = change(folder, setup.classes)
+        return TensorDataset(torch.stack([x for x, _ in folder]), torch.tensor(targets))
+
+    return data
+
+
+@preloaded_as
+def preloaded_by_name(folder, classes):
+    numbers = [classes.index(name) for name in folder.classes]
+    return [numbers[target] for target in folder.targets]
+
+
+@preloaded_as
+def preloaded_by_listing(folder, classes):
+    return [classes.index(sorted(os.listdir(folder.root))[n]) for n in folder.targets]
+
+
+@preloaded_as
+def preloaded_by_rank(folder, classes):
+    return [sorted(set(folder.targets)).index(target) for target in folder.targets]
+
+
+class Lazy(Dataset):
+    def __init__(self, path, setup):
+        self._path = path
+
+    @cached_property
+    def _folder(self):
+        return plain(self._path)
+
+    def __len__(self):
+        return len([*self._path.glob("*/*.png")])
+
+    def __getitem__(self, index):
+        return self._folder[index]
+
+
 def cut_and_joined(path, setup):
     first, second = random_split(plain(path), [0.5, 0.5])
     return ConcatDataset([Subset(first, range(len(first))), second])
@@ -65,7 +108,9 @@ def named(split, classes):
     return {classes[target]: int(image[0, 0, 0]) for image, target in samples}
 
 
-@pytest.mark.parametrize("data", [plain, by_name, by_listing, preloaded, cut_and_joined])
+@pytest.mark.parametrize(
+    "data", [plain, by_name, by_listing, preloaded, preloaded_by_name, Lazy, cut_and_joined]
+)
 def test_each_image_gets_the_number_of_its_folders_name(sites, data):
     classes, app = ["lime", "Plum", "apple"], App(data=data)
     model, (north, south) = surveyed(sites, {"name": "app", "classes": classes}, app)
@@ -94,6 +139,25 @@ def test_what_cannot_be_renumbered_is_refused_by_name(sites):
     ):
         with pytest.raises(UserError, match=message):
             surveyed(sites[1:], {"name": "app", "classes": classes}, App(data=data))
+
+
+def test_loaded_images_with_targets_of_the_apps_own_are_right_or_refused(sites):
+    def south(data, classes):
+        (splits,) = surveyed(sites[1:], {"name": "app", "classes": classes}, App(data=data))[1]
+        return named(splits.train, classes)
+
+    assert south(preloaded_by_listing, [*GREYS]) == {"lime": 2, "Plum": 3}
+    for data, classes in ((preloaded_by_listing, ["lime", "Plum"]), (preloaded_by_rank, [*GREYS])):
+        with pytest.raises(UserError, match="use its targets as they are"):
+            south(data, classes)
+
+
+def test_images_that_an_image_folder_skips_are_named(sites):
+    write(sites[0], {"lime/2.jfif": 2})
+    (splits,) = surveyed(sites[:1], {"name": "app", "classes": [*GREYS]}, App(data=plain))[1]
+    (note,) = splits.notes
+    assert note.startswith("1 file is not used")
+    assert note.endswith("lime/2.jfif")
 
 
 def test_an_app_may_map_the_folders_names_to_classes_of_its_own(sites):

@@ -1,11 +1,15 @@
 """Test and validation data is never trained on, however its name marks it."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
 
 from fedkeel import App, UserError
 from fedkeel.settings.config import Config
+from fedkeel.tables.formats import Source
+from fl_client.data import overlap
 from fl_client.interface.data import notes_beside_clients
 from fl_lab.results.exports import inputs
 from tests.support.data_folders import IMAGES, TABLE, greys, surveyed, write
@@ -34,6 +38,10 @@ def sizes(places, model=TABLE, **options):
         ("train/blood_test.csv", "eval/blood_test.csv"),
         ("split=train/part-0.parquet", "split=test/part-0.parquet"),
         ("contest.csv", "valset.csv"),
+        ("Trainingsdaten.csv", "Testdaten.csv"),
+        ("Training.csv", "Validierung.csv"),
+        ("testosterone.csv", "evalset.csv"),
+        ("trainset.csv", "devset.csv"),
     ],
 )
 def test_a_marked_table_is_held_out(tmp_path, train, test):
@@ -41,7 +49,15 @@ def test_a_marked_table_is_held_out(tmp_path, train, test):
 
 
 @pytest.mark.parametrize(
-    "names", [["blood_test.csv"], ["urine.csv", "val_de_marne/a.csv"], ["ward.csv", "wardtest.csv"]]
+    "names",
+    [
+        ["blood_test.csv"],
+        ["urine.csv", "val_de_marne/a.csv"],
+        ["ward.csv", "wardtest.csv"],
+        ["north.csv", "testpatients.csv"],
+        ["north.csv", "mytestdata.csv"],
+        ["train.csv", "wardval.csv"],
+    ],
 )
 def test_a_doubtful_name_stops_training_and_not_scoring(tmp_path, names):
     write(tmp_path, dict.fromkeys(names, rows(4)))
@@ -70,18 +86,77 @@ def test_sheets_are_splits_and_the_others_are_named(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "marks", [{"part of": ["Train"] * 4 + ["test"] * 2}, {"is_test": [False] * 4 + [True] * 2}]
+    "marks",
+    [
+        {"part of": ["Train"] * 4 + ["test"] * 2},
+        {"is_test": [False] * 4 + [True] * 2},
+        {"is_training_row": [*"TTTTFF"]},
+    ],
 )
 def test_a_column_may_mark_each_rows_split(tmp_path, marks):
     model, (splits,) = surveyed([write(tmp_path, {"a.csv": rows(6).assign(**marks)})], TABLE)
     assert (model.features, model.mean, [*map(len, splits)]) == (["x"], [2], [4, 2, 0])
 
 
-def test_the_table_that_the_splits_were_cut_from_is_refused(tmp_path):
-    write(tmp_path, {"train.csv": rows(4), "test.csv": rows(2, 4), "more.csv": rows(2, 6)})
-    assert sizes([tmp_path]) == [[6, 2, 0]]
-    with pytest.raises(UserError, match=r"more\.csv holds every test"):
-        sizes([write(tmp_path, {"more.csv": rows(6)})])
+@pytest.mark.parametrize(
+    ("name", "cells"),
+    [
+        ("phase", ["excluded", "train", "test"]),
+        ("holdout", [False, False, True]),
+        ("is_valid_row", [0, 0, 1]),
+        ("train_test", [0, 0, 1]),
+        ("split", ["tr", "va", "te"]),
+    ],
+)
+def test_a_column_that_may_mark_splits_is_asked_about(tmp_path, name, cells):
+    write(tmp_path, {"a.csv": rows(6).assign(**{name: cells * 2})})
+    with pytest.raises(UserError, match=rf"'{name}' .* write train, val or test in each row"):
+        sizes([tmp_path])
+    assert sizes([tmp_path], TABLE | {"features": ["x", name]}) == [[6, 0, 0]]
+
+
+def test_columns_that_only_mention_a_test_are_features(tmp_path):
+    cells = {"test_1": [0, 1, 1], "stress test": [0, 1, 1], "by": ["train", "bus", "car"]}
+    model, _ = surveyed([write(tmp_path, {"a.csv": rows(3).assign(**cells)})], TABLE)
+    assert model.features == ["x", *cells]
+
+
+def test_an_array_that_may_mark_splits_is_asked_about(tmp_path):
+    np.savez(tmp_path / "a.npz", x=np.zeros((2, 8, 8), np.uint8), y=[0, 1], test_idx=[1])
+    with pytest.raises(UserError, match=r"test_idx .* which of x are test images"):
+        sizes([tmp_path], IMAGES)
+
+
+@pytest.mark.parametrize(
+    "spans",
+    [
+        {"heart.csv": (0, 60), "test.csv": (55, 60)},
+        {"train.csv": (0, 40), "val.csv": (40, 60), "trainval.csv": (0, 60)},
+        {"0/train.csv": (0, 30), "0/test.csv": (30, 60), "1/train.csv": (30, 60)},
+        {"test.csv": (0, 80)} | {f"{n}.csv": (10 * n, 10 * n + 10) for n in range(8)},
+    ],
+)
+def test_held_out_rows_that_are_trained_on_are_refused(tmp_path, spans):
+    write(tmp_path, {name: rows(80)[start:end] for name, (start, end) in spans.items()})
+    with pytest.raises(UserError, match=r"held-out rows in .* are trained on"):
+        sizes([tmp_path])
+
+
+@pytest.mark.parametrize(("train", "shared"), [("train.csv", 25), ("train/a.csv", 100)])
+def test_a_lesser_or_a_meant_overlap_is_named(tmp_path, train, shared):
+    write(tmp_path, {train: rows(200), "test.csv": rows(100, 200 - shared)})
+    (splits,) = surveyed([tmp_path], TABLE)[1]
+    assert splits.notes[0].startswith(f"{shared} of 100 held-out rows")
+
+
+def test_rows_that_are_alike_by_chance_are_no_overlap():
+    random = np.random.default_rng(0)
+    for kinds, *counts in random.integers(1, [200, 100, 100], size=(500, 3)):
+        train, test = (
+            [overlap.Cut(Source(Path("a")), random.integers(kinds, size=(n, 1)).astype(np.float32))]
+            for n in counts
+        )
+        assert overlap.check(train, test) == []
 
 
 def test_unlabelled_test_rows_copies_and_stray_files_are_named(tmp_path):
@@ -143,6 +218,7 @@ def test_the_validation_setting_means_the_same_in_every_reader(tmp_path, kind):
         ("{}/train/1.png", "{}/test/1.png"),
         ("train/{}/1.png", "train/{}/test/1.png"),
         ("{}/x_train_1.png", "{}/x_test_2.png"),
+        ("Trainingsbilder/{}/1.png", "Testbilder/{}/1.png"),
     ],
 )
 def test_marked_images_are_held_out(tmp_path, train, test):
