@@ -11,7 +11,6 @@ import gc
 import json
 import random
 import resource
-import secrets
 import sys
 import time
 from functools import cache
@@ -27,7 +26,6 @@ from fedkeel.protocol.credentials import SERVER_NAME, Credentials
 from fedkeel.protocol.tasks import Kind
 from fedkeel.tensors.bundles import Spec
 from fedkeel.tensors.manifest import DELTA, Entry, Manifest, Role
-from fedkeel.v1 import federation_pb2 as pb
 from fl_client.client_state import ClientState
 from fl_client.connection.heartbeats import keep_beating
 from fl_client.connection.link import Link
@@ -104,10 +102,10 @@ async def device(address, state, name, credentials, megabytes, seconds, metrics)
         TimedLink(address, metrics, *tls),
         StateFolder(state / name, name, keeps_spare=True),
     )
-    answer = await describe(link)
+    answer = await describe(link, name)
     manifest = manifest_of(megabytes, answer.recipe().method.norm)
     folder.enter(answer.federation, move_on=False)
-    caller = pb.Caller(federation=answer.federation, client=name, incarnation=secrets.randbits(63))
+    caller = answer.caller(name)
     data = SimpleNamespace(train=range(100), test=(), validation=(), watched=None)
     runner = TaskRunner(link, manifest, seconds, folder.constants)
     driver = Driver(ClientState(caller, data, folder), link, runner, metrics)

@@ -162,7 +162,7 @@ class Driver:
                     if changed:
                         await self._join(self._folder.journal.tasks)  # With the new counts.
                 if self._write_model and poll_answer.over and not poll_answer.HasField("served"):
-                    why = "the run was cut short, this client is blocked, or the server is too old"
+                    why = "the run was cut short, or this client is blocked"
                     log.warning("final model not written", why=why)
                 return wire.read_poll_answer(poll_answer)
             case core.Deliver() if self._write_model:
@@ -196,7 +196,7 @@ class Driver:
             request.served_version = effect.served_version
 
         async def attempt(stubs: Stubs) -> pb.PollResponse:
-            if self._is_alone and self._link.poll_s:
+            if self._is_alone:
                 self.is_polling, request.wait_s = True, self._link.poll_s
                 request.vitals.CopyFrom(pb.Vitals(**self._metrics.vitals()._asdict()))
             timeout = (request.wait_s or transport.POLL_S) + CALL_S
@@ -243,7 +243,6 @@ class Driver:
             validation_samples=len(self._client.data.validation),
             stored_tasks=stored_tasks,
             app_parts=self._client.app_parts,
-            revision=wire.REVISION,
             spend=self._spend(),
             fewest_in_sum=self._client.guard.demands.fewest_in_sum if self._client.guard else 0,
         )

@@ -27,6 +27,7 @@ from fl_client.compute.building import holding_matters
 from fl_client.compute.devices import describe_device, gpu_readings, release_memory
 from fl_client.compute.task_runner import TaskRunner
 from fl_client.compute.trainer_pool import TrainerPool
+from fl_client.compute.unheld import unheld
 from fl_client.connection.heartbeats import keep_beating
 from fl_client.connection.identity import Identity
 from fl_client.connection.link import Link
@@ -50,7 +51,7 @@ _CURES = {
     Reason.WRONG_FEDERATION: "the server now runs another federation, so use a new --state folder",
     Reason.MODEL_MISMATCH: (
         "this client's model differs from the server's, so check --app and the server's [model] "
-        "settings, and install its version of Fedkeel"
+        "settings"
     ),
     Reason.SUPERSEDED: "give each client its own --id",
     Reason.FORBIDDEN: "ask the federation's operator for a new invitation",
@@ -167,7 +168,7 @@ class _Host:
     ) -> None:
         work = partial(self._work, recipe, patience_s, clients, before_joining)
         try:
-            await work(hold_norms=True)
+            await work(self._options.app)
         except Refusal as refusal:
             if refusal.reason is not Reason.MODEL_MISMATCH:
                 raise
@@ -178,7 +179,7 @@ class _Host:
                 "trying the model as Fedkeel 0.1 built it, in case that began this run",
                 cost="batch norm that the model holds in eval mode is trained; start a new run",
             )
-            await work(hold_norms=False)
+            await work(unheld(self._options.app))
 
     async def _work(
         self,
@@ -186,11 +187,11 @@ class _Host:
         patience_s: float,
         clients: list[ClientState],
         before_joining: Callable[[], Awaitable[None]],
-        hold_norms: bool,
+        app: App,
     ) -> None:
         options, link, metrics = self._options, self._link, self._metrics
-        app, device, threads = options.app, options.device, options.threads
-        trainers = TrainerPool(recipe, app, device, threads, len(clients), hold_norms, patience_s)
+        device, threads = options.device, options.threads
+        trainers = TrainerPool(recipe, app, device, threads, len(clients), patience_s)
         try:
             with unfit_on_error():
                 runner = await TaskRunner.open(trainers, link, metrics, clients[0].folder.constants)

@@ -85,8 +85,6 @@ class StateFolder:
                 self._drop_oldest_runs(spared=federation)
                 self._move_run(self.folder, self.folder / PAST / str(self.federation))
         if (earlier := self.folder / PAST / federation).is_dir():
-            if (self.folder / JOURNAL).exists():  # Fedkeel 0.1 would begin that run's state anew.
-                (earlier / JOURNAL).unlink(missing_ok=True)
             self._move_run(earlier, self.folder)
             shutil.rmtree(earlier)
         self._has_new_blobs = False  # No journal names those.

@@ -16,14 +16,12 @@ from fedkeel.methods.catalogue import KINDS
 from fedkeel.process.disk import check_format
 from fedkeel.settings.config import Config, Recipe
 from fedkeel.settings.config_file import validate
-from fedkeel.settings.earlier import with_earlier_range
-from fedkeel.settings.model import ENCODING_KEYS
+from fedkeel.settings.model import ENCODING_KEYS, HIGH_BYTE
 from fedkeel.tensors.bundles import Array, Arrays, read_safetensors
 from fedkeel.tensors.manifest import Manifest
 from fedkeel.tensors.packing import unpacked
 
-# A whole model is written as format 1. Formats 2 and 3 add exports that lack frozen tensors.
-FORMAT, WHOLE_FORMAT = 3, 1
+FORMAT = 3
 LACKING = ("built", "local", "whole")  # Keys of the description, with digests of what is left out.
 KEY = "fedkeel"
 SAFETENSORS, PROGRAM, ONNX = SUFFIXES = ".safetensors", ".pt2", ".onnx"
@@ -43,19 +41,14 @@ def describe(config: Recipe) -> dict[str, Any]:
     model, (mean, std) = config.model, config.model.scaling
     inputs: dict[str, Any]
     inputs = {"features": model.features} if model.is_table else {"image_size": model.image_size}
-    # Unused keys are left out, so that an older Fedkeel can still read the export.
-    unused = {key for key in ENCODING_KEYS if not getattr(model, key)}
-    inputs |= {key: getattr(model, key) for key in ENCODING_KEYS if key not in unused}
-    unused |= {key for key in ("task", "label_mean", "label_std") if getattr(model, key) is None}
-    if not model.is_table:  # Even if it is null, since `config_of` takes its absence for a value.
-        unused -= {"pixel_range"}
+    inputs |= {key: getattr(model, key) for key in ENCODING_KEYS if getattr(model, key)}
     if model.categories or model.missing:
         inputs["inputs"] = [each.name for each in model.inputs]
     method = {kind: getattr(config.method, kind) for kind in KINDS if kind != "rule"}
     tables = {name: config.chosen[name].model_dump(mode="json") for name in method.values()}
     metrics = config.evaluation.metrics
     return {
-        "format": WHOLE_FORMAT,
+        "format": FORMAT,
         "model": model.name,
         "norm": config.method.norm,
         "classes": model.classes,
@@ -63,7 +56,7 @@ def describe(config: Recipe) -> dict[str, Any]:
         "preprocessing": {**inputs, "mean": mean, "std": std},
         "settings": {
             "seed": config.seed,
-            "model": model.model_dump(mode="json", exclude={"weights", "frozen", *unused}),
+            "model": model.model_dump(mode="json", exclude={"weights", "frozen"}),
             "method": method | tables,
             **({"evaluation": {"metrics": metrics}} if metrics else {}),
         },
@@ -71,13 +64,16 @@ def describe(config: Recipe) -> dict[str, Any]:
 
 
 def read_about(text: str | bytes | None, path: Path) -> dict[str, Any]:
-    """Parses and checks the description that an export file carries."""
+    """Parses and checks the description that an export file carries, and gives today's format."""
     try:
         about = json.loads(text or "")
-        if about["format"] not in range(WHOLE_FORMAT, FORMAT):
+        is_older = about["format"] in range(1, FORMAT)
+        if not is_older:
             check_format(about["format"], FORMAT, path)
-        validate(about["settings"], str(path))
-        return dict(about)
+        config = validate(about["settings"], str(path))
+        if is_older and not config.model.is_table:  # With no range, it read only the high byte.
+            about["settings"]["model"].setdefault("pixel_range", HIGH_BYTE)
+        return dict(about, format=FORMAT)
     except (ValueError, KeyError, TypeError):
         raise not_an_export(path) from None
 
@@ -94,7 +90,7 @@ def check_app(about: dict[str, Any], app: App, *needed: str) -> None:
 
 
 def config_of(about: dict[str, Any]) -> Config:
-    return with_earlier_range(Config.model_validate(about["settings"]), about["settings"])
+    return Config.model_validate(about["settings"])
 
 
 @dataclass(frozen=True)
@@ -163,10 +159,10 @@ def stock_export(
     if epsilon is not None:
         about |= {"epsilon": epsilon, "delta": recipe.privacy.delta, "level": recipe.privacy.level}
     if manifest.local and not local:
-        about |= {"format": FORMAT, "local": manifest.local}
+        about["local"] = manifest.local
     if built := {name: digest for name, digest in manifest.built.items() if name not in tensors}:
         built |= {alias: built[name] for alias, name in manifest.aliases.items() if name in built}
-        about |= {"format": FORMAT, "built": built}
+        about["built"] = built
     if "data" in app_parts:
         about["preprocessing"] = None
     return Export(recipe.objective.to_stock(stock, manifest), about)

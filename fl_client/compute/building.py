@@ -21,6 +21,7 @@ from fedkeel.tensors.manifest import Entry, Manifest, Role, tensor_digest
 from fl_client import apps, watchdog
 from fl_client.compute.first_weights import load_first_weights
 from fl_client.compute.pretrained import mark_if_pretrained, noting_loads
+from fl_client.compute.unheld import is_unheld, unheld
 
 _LARGE_BUFFER_BYTES = 1 << 20  # Smaller ones travel, so that most models export without their app.
 
@@ -32,14 +33,11 @@ def seed_everything(seed: int) -> None:
     np.random.seed(seed % 2**32)
 
 
-def stock_model(
-    recipe: Recipe, app: App, hold_norms: bool = True, device: str = "cpu"
-) -> nn.Module:
+def stock_model(recipe: Recipe, app: App, device: str = "cpu") -> nn.Module:
     """Builds the model with PyTorch's own layers, on the CPU. `device` is where it will run.
 
-    Its weights depend on the seed alone, not on the method or the device. With `hold_norms`, batch
-    norm that the model holds in eval mode is marked to be left as it is. Runs and exports of
-    Fedkeel 0.1 were made without that.
+    Its weights depend on the seed alone, not on the method or the device. Batch norm that the model
+    holds in eval mode is marked to be left as it is.
     """
     seed_everything(seeds.derive(recipe.seed, "first weights"))
     name = recipe.model.name
@@ -68,10 +66,10 @@ def stock_model(
     with apps.running("the app's model"):
         _size_observers(model)
         mark_if_pretrained(model, loaded)
-        if hold_norms:
+        if not is_unheld(model):
             mark_held_layers(model, students_too=recipe.method.norm != "bn")
     if device != "cpu":  # A GPU draws other random numbers from the same seed.
-        _copy_tensors(stock_model(recipe, app, hold_norms), model, device)
+        _copy_tensors(stock_model(recipe, app), model, device)
     return model
 
 
@@ -89,17 +87,13 @@ def _copy_tensors(source: nn.Module, model: nn.Module, device: str) -> None:
 
 @watchdog.unwatched()  # It may download weights.
 def build_model(
-    recipe: Recipe,
-    app: App,
-    weights: Arrays | None = None,
-    hold_norms: bool = True,
-    device: str = "cpu",
+    recipe: Recipe, app: App, weights: Arrays | None = None, device: str = "cpu"
 ) -> tuple[nn.Module, str]:
     """Builds the model to train: the stock one, changed by the objective and the norm.
 
     `weights` is a state dict of the stock model. The second result says what was loaded of it.
     """
-    model, note = stock_model(recipe, app, hold_norms, device), ""
+    model, note = stock_model(recipe, app, device), ""
     if weights:
         note = load_first_weights(model, weights)
         _size_observers(model)
@@ -184,10 +178,9 @@ def digests_under_another_seed(recipe: Recipe, app: App) -> dict[str, str]:
 
 
 def holding_matters(recipe: Recipe, app: App) -> bool:
-    """Whether `hold_norms` changes what the server is told of the model."""
-    models = (build_model(recipe, app, None, hold)[0] for hold in (True, False))
-    held, unheld = (describe(model, recipe) for model in models)
-    return held != unheld
+    """Whether the model's manifest would be another if it held no layer."""
+    first, second = (describe(build_model(recipe, each)[0], recipe) for each in (app, unheld(app)))
+    return first != second
 
 
 def _is_trained(tensor: Tensor) -> bool:

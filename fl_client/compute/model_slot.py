@@ -26,6 +26,7 @@ from fl_client.compute.building import (
 from fl_client.compute.changed_buffers import changed_buffers, same, write_marks
 from fl_client.compute.devices import own_randomness
 from fl_client.compute.pretrained import is_pretrained, varies
+from fl_client.compute.unheld import is_unheld
 from fl_client.data.batches import takes_whole_batches
 
 log = structlog.get_logger()
@@ -42,16 +43,14 @@ class FirstWeights(NamedTuple):
 class ModelSlot:
     """Holds the model, and moves tensors between it and named arrays."""
 
-    def __init__(
-        self, recipe: Recipe, app: App, device: torch.device, hold_norms: bool = True
-    ) -> None:
+    def __init__(self, recipe: Recipe, app: App, device: torch.device) -> None:
         self._recipe = recipe
         self._app = app
         self._device = device
-        self._hold_norms = hold_norms
-        self.model, _ = build_model(recipe, app, None, hold_norms, str(device))
+        self.model, _ = build_model(recipe, app, device=str(device))
         self.manifest = describe(self.model, recipe)
         self.is_pretrained = is_pretrained(self.model)
+        self._is_unheld = is_unheld(self.model)
         self.has_teacher = any(map(is_paired, self.model.modules()))
         self._marks: dict[str, tuple[Tensor, int]] = {}
         # Much faster on a CPU, but an app's model may call view(), which that would break.
@@ -95,7 +94,7 @@ class ModelSlot:
         Of the frozen tensors in `may_stay`, it leaves out those that every client builds.
         """
         reseeded = digests_under_another_seed(self._recipe, self._app) if self._app.model else {}
-        model, note = build_model(self._recipe, self._app, stock, self._hold_norms)
+        model, note = build_model(self._recipe, self._app, stock)
         state = model.state_dict()
         tensors = {name: to_array(state[name]) for name in self.manifest.first(bool(stock))}
         digests = {name: tensor_digest(tensors[name]) for name in tensors if name in reseeded}
@@ -114,7 +113,7 @@ class ModelSlot:
     def first_state(self) -> dict[str, Tensor]:
         """The state dict that the seed gives."""
         with own_randomness(self._device):  # Building reseeds, and only the first task builds.
-            model, _ = build_model(self._recipe, self._app, None, self._hold_norms)
+            model, _ = build_model(self._recipe, self._app)
         return dict(model.state_dict())
 
     @torch.no_grad()
@@ -189,7 +188,7 @@ class ModelSlot:
 
     def check_modes(self) -> None:
         """Fails the task if the model put a hybrid layer in eval mode while it trained."""
-        if not self._hold_norms:  # A run of Fedkeel 0.1 goes on as it began.
+        if self._is_unheld:
             return
         for name, layer in hybrid_layers(self.model).items():
             if not layer.training:

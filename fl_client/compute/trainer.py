@@ -103,11 +103,9 @@ class Training(NamedTuple):
 class Trainer:
     """Measures, trains and evaluates. A result depends only on its job, not on earlier ones."""
 
-    def __init__(
-        self, recipe: Recipe, app: App, device: torch.device, hold_norms: bool = True
-    ) -> None:
+    def __init__(self, recipe: Recipe, app: App, device: torch.device) -> None:
         check_app(recipe, app)
-        self.slot = slot = ModelSlot(recipe, app, device, hold_norms)
+        self.slot = slot = ModelSlot(recipe, app, device)
         self.notes: list[str] = []  # What was concluded from the app's model, for its user.
         if recipe.lr_follows_model and slot.is_pretrained:
             recipe = recipe.with_values({"training.lr": recipe.fine_tuning_lr})

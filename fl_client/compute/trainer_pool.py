@@ -32,7 +32,6 @@ class TrainerPool:
         device: torch.device,
         threads: int | None,
         clients: int,
-        hold_norms: bool = True,
         patience_s: float = watchdog.DEFAULT_PATIENCE_S,
     ) -> None:
         tasks_wait = recipe.norm.exchanges(0) or recipe.norm.exchanges(recipe.rounds - 1)
@@ -41,7 +40,7 @@ class TrainerPool:
             patience_s, most, partial(configure, recipe, device, threads)
         )
         self.device = device
-        self._make = partial(Trainer, recipe, app, device, hold_norms)
+        self._make = partial(Trainer, recipe, app, device)
         self._turn = threading.Lock()
         self._free: list[Trainer] = []
 

@@ -58,7 +58,7 @@ def diagnose(
     if error.code() is grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details:
         raise Unreachable(
             f"a message is too large for the way to {address} ({details}); "
-            "upgrade Fedkeel at both ends, and let any proxy pass messages of 4 MiB"
+            "let any proxy pass messages of 4 MiB"
         )
     if any(phrase in details for phrase in _OUT_OF_DATE):
         return (

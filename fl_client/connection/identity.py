@@ -127,7 +127,7 @@ class Identity:
         warned = False
         while True:
             answer = await link.call(lambda stubs: stubs.identity.Renew(request, timeout=CALL_S))
-            # An older server does not give its time.
+            # A server that this device waits for may be too old to give its time.
             ahead_s = clocks.now().timestamp() - answer.now_s if answer.now_s else 0
             clocks_disagree = abs(ahead_s) > _MAX_CLOCK_SKEW_S
             if clocks_disagree and not warned:

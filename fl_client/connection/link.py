@@ -10,7 +10,7 @@ import structlog
 
 from fedkeel.errors import Reason, Refusal
 from fedkeel.process.address import Address
-from fedkeel.protocol import transport
+from fedkeel.protocol import transport, wire
 from fedkeel.protocol.credentials import Credentials
 from fedkeel.protocol.pacing import Pacer
 from fedkeel.v1 import federation_pb2 as pb
@@ -146,7 +146,7 @@ class Link:
     """Makes calls to one server, and reconnects after silence or with a new certificate.
 
     `server_name` is the name that the server's certificate must have, if that is not its host.
-    `max_upload` and `max_download` cap all transfers together, in bytes a second.
+    `max_upload` and `max_download` are in bytes a second. The server paces the downloads.
     """
 
     def __init__(
@@ -159,11 +159,10 @@ class Link:
         max_download: int | None = None,
     ) -> None:
         self.upload = Pacer(max_upload)
-        self.download = Pacer(max_download)
+        self.max_download = max_download
         self.address = address
         self.metrics = metrics
         self.retry_s = 1.0  # A quarter of the lease, once the server has said.
-        self.revision = 0  # The server's.
         self._ping_s: float = min(transport.PING_S)
         self._credentials = credentials
         self._server_name = server_name
@@ -181,24 +180,22 @@ class Link:
         """Takes up the pace that suits the run's lease. A new one for pings needs a new dial."""
         self.retry_s = max(FIRST_RETRY_S, retry_s)
         least, most = transport.PING_S
-        ping_s = min(max(self.retry_s, least), most) if self.revision >= 2 else least
+        ping_s = min(max(self.retry_s, least), most)
         if ping_s != self._ping_s:
             self._ping_s = ping_s
             await self._close_if_unused(self._dial_again())
 
     async def follow_lease(self, answer: pb.PollResponse | pb.ExcuseResponse) -> None:
         """Keeps pace with a server that may have been started again with another lease."""
-        if self.revision >= 2 and answer.retry_s:
+        if answer.retry_s:
             await self.keep_pace(answer.retry_s)
 
     @property
     def poll_s(self) -> float:
-        """How long a poll that renews the lease may wait, or 0 if the server has no such poll.
+        """How long a poll that renews the lease may wait.
 
         During an outage it is short, so that its answer soon shows that the server is back.
         """
-        if self.revision < 2:
-            return 0
         return (
             FIRST_RETRY_S
             if self._trouble is not None
@@ -276,6 +273,10 @@ class Link:
             return diagnosis.diagnose(error, self.address, credentials, self._ever_reached)
         if refusal.reason in _TEMPORARY_REFUSALS:
             return ""
+        servers_revision = _trailer(error, transport.REVISION_KEY)
+        is_older = not servers_revision.isdecimal() or int(servers_revision) < wire.REVISION
+        if refusal.reason is Reason.PROTOCOL and is_older:
+            return "runs an older Fedkeel than this device, which goes on once that is upgraded"
         server_finds_expired = _trailer(error, transport.CLOCK_KEY)
         if server_finds_expired and credentials and not diagnosis.has_expired(credentials):
             return "finds this device's certificate expired, so the clocks disagree; set them"

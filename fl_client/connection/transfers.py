@@ -54,7 +54,7 @@ class _Download:
     async def attempt(self, stubs: Stubs) -> None:
         """Fetches the rest, or raises."""
         link, retry = self._link, next(self._tries) > 0
-        if link.revision >= 2 and not (retry or link.download.rate):
+        if not (retry or link.max_download):
             asked = pb.FetchFirstRequest(caller=self._caller, digest=self._digest)
             first = await stubs.federation.FetchFirst(asked)
             self._describe(first.bundle)
@@ -65,7 +65,7 @@ class _Download:
             caller=self._caller, digest=self._digest, offset=self._received, retry=retry
         )
         # Only the sender can keep the link itself to a rate, since gRPC reads far ahead.
-        request.bytes_per_second = link.download.rate or 0
+        request.bytes_per_second = link.max_download or 0
         async for part in stubs.federation.Fetch(request):
             if part.HasField("bundle"):
                 self._describe(part.bundle)
@@ -73,7 +73,6 @@ class _Download:
             if not (chunk := part.chunk.data):
                 raise self._misfit()
             self._add(chunk)
-            await link.download.admit(len(chunk))  # In case the server is too old to hold back.
         if self._layout is None or self._received < self._layout.size:
             raise BrokenTransfer
 
@@ -301,7 +300,7 @@ async def _upload(link: Link, offer: pb.Offer, open_source: Callable[[bool], Sou
         source, first_chunk = await asyncio.to_thread(open_and_read_first_chunk, retry)
         offer.bundle.CopyFrom(wire.bundle_message(source.layout, source.digest))
         size = source.layout.size
-        if link.revision >= 2 and not retry and size <= link.upload.chunk_bytes:
+        if not retry and size <= link.upload.chunk_bytes:
             await link.upload.admit(size)
             await stubs.federation.SubmitWhole(pb.SubmitWholeRequest(offer=offer, data=first_chunk))
             link.metrics.bytes.labels("sent").inc(size)

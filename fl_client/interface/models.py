@@ -24,12 +24,13 @@ from fl_client.compute.building import stock_model
 from fl_client.compute.outputs import logits_of, loss_of
 from fl_client.compute.scoring.classification import DefaultLoss
 from fl_client.compute.scoring.scorer import Scorer
+from fl_client.compute.unheld import unheld
 from fl_client.data.base import Data
 
 
-def unloaded_model(config: Config, app: App, hold_norms: bool = True) -> nn.Module:
+def unloaded_model(config: Config, app: App) -> nn.Module:
     """Returns the model in the form that an export fits, with the weights that the app gives."""
-    return config.norm.stock_form(config.objective.stock_form(stock_model(config, app, hold_norms)))
+    return config.norm.stock_form(config.objective.stock_form(stock_model(config, app)))
 
 
 def arrays_of(source: nn.Module | Mapping[str, torch.Tensor]) -> dict[str, Array]:
@@ -42,10 +43,8 @@ def build_model(config: Config, app: App, state_dict: Mapping[str, Array]) -> nn
     """Returns the model with stock PyTorch layers and these weights, in eval mode."""
     tensors = {name: as_tensor(array) for name, array in state_dict.items()}
     errors = []
-    # Fedkeel 0.1 also converted batch norm that a model holds in eval mode. Only the tensors
-    # show which way this model was built, so both are tried.
-    for hold_norms in (True, False):
-        model = unloaded_model(config, app, hold_norms)
+    for each in (app, unheld(app)):
+        model = unloaded_model(config, each)
         try:
             load_tensors(model, tensors, strict=True)
         except RuntimeError as error:

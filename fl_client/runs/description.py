@@ -1,6 +1,7 @@
 """What the server says about its run, before a client joins."""
 
 import re
+import secrets
 from typing import NamedTuple
 
 from pydantic import ValidationError
@@ -17,8 +18,7 @@ class Description(NamedTuple):
     federation: str
     settings: str
     patience_s: float  # How long work may be blocked before it counts as stuck.
-    running: bool  # False from a server that is too old to say.
-    revision: int = wire.REVISION
+    running: bool
 
     @property
     def settings_digest(self) -> str:
@@ -27,10 +27,17 @@ class Description(NamedTuple):
     def is_same_run(self, other: "Description") -> bool:
         return (self.federation, self.settings) == (other.federation, other.settings)
 
+    def caller(self, client: str) -> pb.Caller:
+        """Returns a new incarnation of a client in this run."""
+        return pb.Caller(
+            federation=self.federation,
+            client=client,
+            incarnation=secrets.randbits(63),
+            revision=wire.REVISION,
+        )
+
     def recipe(self) -> Recipe:
         """Parses the settings. Raises a UserError if this client cannot follow them."""
-        if self.revision < wire.REVISION:  # It leaves out keys whose defaults were others then.
-            raise UserError("the server is older than this client; upgrade Fedkeel there first")
         try:
             return Recipe.model_validate_json(self.settings)
         except ValidationError as error:
@@ -41,15 +48,12 @@ class Description(NamedTuple):
             ) from None
 
 
-async def describe(link: Link) -> Description:
-    """Asks for the present run, and waits while a standing server has none."""
-    request = pb.DescribeRequest(protocol=wire.PROTOCOL)
+async def describe(link: Link, client: str) -> Description:
+    """Asks for the present run, and waits while the server has none, or is an older Fedkeel."""
+    request = pb.DescribeRequest(revision=wire.REVISION, client=client)
     answer = await link.call(lambda stubs: stubs.federation.Describe(request, timeout=CALL_S))
-    link.revision = answer.revision
     await link.keep_pace(answer.retry_s)
     if not re.fullmatch("[0-9a-f]{1,64}", answer.federation):
         raise UserError(f"{link.address} gave no valid federation id; check --server")
     patience_s = watchdog.patience_for(answer.deadline_s)
-    return Description(
-        answer.federation, answer.settings, patience_s, answer.running, answer.revision
-    )
+    return Description(answer.federation, answer.settings, patience_s, answer.running)

@@ -76,16 +76,12 @@ class Excuses:
                 raise RunOver
 
     async def _send(self, stubs: Stubs, timeout: float = CALL_S) -> pb.ExcuseResponse | None:
-        """Returns the server's answer, or None if there is no excuse or it is too old for one."""
+        """Returns the server's answer, or None if there is no excuse."""
         async with self._sending:
             if (excuse := self._excuse) is None:
                 return None
             answer, reason = None, one_line(excuse.why[:1000])
-            try:
-                for caller in self._callers:
-                    request = pb.ExcuseRequest(caller=caller, unfit=excuse.unfit, reason=reason)
-                    answer = await stubs.federation.Excuse(request, timeout=timeout)
-            except grpc.aio.AioRpcError as error:
-                if error.code() is not grpc.StatusCode.UNIMPLEMENTED:
-                    raise
+            for caller in self._callers:
+                request = pb.ExcuseRequest(caller=caller, unfit=excuse.unfit, reason=reason)
+                answer = await stubs.federation.Excuse(request, timeout=timeout)
             return answer

@@ -5,7 +5,6 @@ crash, after which starting again from the journal is always correct.
 """
 
 import asyncio
-import secrets
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Protocol
@@ -34,7 +33,7 @@ log = structlog.get_logger()
 
 TRY_AGAIN_S = 600.0  # For a device that does not fit a run: its owner may have mended it since.
 _LONGEST_IDLE_S = 20  # Between looks for the next run.
-_UNFIT_REFUSALS = (Reason.MODEL_MISMATCH, Reason.PROTOCOL, Reason.INVALID)
+_UNFIT_REFUSALS = (Reason.MODEL_MISMATCH, Reason.INVALID)
 _PREPARING = Excuse("it is reading its data and building the model")
 # The error itself may quote a label or a sample, so it stays on the device.
 _DATA_DOES_NOT_FIT = "its data does not fit this run's [model] settings; its own log says how"
@@ -85,8 +84,11 @@ class Follower:
         self._availability = availability
         self._stay = stay
 
+    async def _describe(self) -> Description:
+        return await describe(self._link, self._folders[0].client)
+
     async def follow(self) -> None:
-        run = await describe(self._link)
+        run = await self._describe()
         while True:
             is_over = await self._attend(run)
             if is_over:
@@ -98,20 +100,17 @@ class Follower:
 
     async def _next_run(self, last: Description, is_over: bool) -> Description:
         """Returns the run to join. A restore or a rollback may reopen one that is over."""
-        now = await describe(self._link)
+        now = await self._describe()
         while now.is_same_run(last):
             await asyncio.sleep(min(self._link.retry_s, _LONGEST_IDLE_S))
-            now = await describe(self._link)
+            now = await self._describe()
             if now.running or not is_over:
                 break
         return now
 
     async def _attend(self, run: Description) -> bool:
         """Returns True once the run is over, or False if it must be asked for again."""
-        callers = [
-            pb.Caller(federation=run.federation, client=f.client, incarnation=secrets.randbits(63))
-            for f in self._folders
-        ]
+        callers = [run.caller(folder.client) for folder in self._folders]
         excuses = Excuses(self._link, callers, run.settings_digest)
         try:
             try:

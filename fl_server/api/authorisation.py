@@ -4,14 +4,17 @@ import copy
 from collections.abc import AsyncIterator
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 from typing import Any, Self
+from urllib.parse import unquote
 
 import grpc
 import structlog
 
 from fedkeel.errors import Reason, Refusal, UserError
-from fedkeel.protocol import transport
+from fedkeel.protocol import transport, wire
 from fedkeel.protocol.credentials import uses
+from fedkeel.protocol.tasks import is_client_name
 from fedkeel.v1 import federation_pb2 as pb
+from fl_server.api import validation
 from fl_server.api.rate_limits import RateLimits
 from fl_server.core.federation import Caller
 from fl_server.driver import Driver, NoOpenRun
@@ -29,6 +32,8 @@ async def refuse(context: Context, refusal: Refusal) -> None:
     trailers = [(transport.REFUSAL_KEY, f"REFUSAL_{refusal.reason.name}")]
     if isinstance(refusal, Expired):
         trailers.append((transport.CLOCK_KEY, f"{refusal.now.timestamp():.0f}"))
+    if refusal.reason is Reason.PROTOCOL:
+        trailers.append((transport.REVISION_KEY, str(wire.REVISION)))
     await context.abort(transport.STATUS[refusal.reason], str(refusal), tuple(trailers))
 
 
@@ -95,11 +100,27 @@ class Authoriser:
         async with self.admitting(context, given.client) as peer:
             yield self.caller(given, peer)
 
+    @asynccontextmanager
+    async def describing(
+        self, context: Context, request: pb.DescribeRequest
+    ) -> AsyncIterator[None]:
+        """Admits a device's first call, if it speaks the server's revision."""
+        async with self.admitting(context) as peer:
+            name, mismatches = peer.name if peer else request.client, self._presence.mismatches
+            host = unquote(context.peer()).partition(":")[2].rpartition(":")[0]
+            unnamed = f"a device at {host}"
+            mismatches.check(name if is_client_name(name) else unnamed, request.revision)
+            mismatches.drop(unnamed)
+            yield
+
     def caller(self, given: pb.Caller, peer: Peer | None) -> Caller:
-        """Returns the client that a request names, if its certificate and federation match."""
+        """Returns the client that a request names, if its certificate, revision and run match."""
         if peer and given.client != peer.name:
             why = f"the certificate of {peer.name!r} cannot act as {given.client!r:.80}"
             raise Refusal(Reason.FORBIDDEN, why)
+        if given.revision != wire.REVISION:
+            validation.check_join(given.client, 0)  # The name is about to be shown.
+        self._presence.mismatches.check(given.client, given.revision)
         if given.federation != self.federation:
             raise Refusal(Reason.WRONG_FEDERATION, f"this is federation {self.federation}")
         return Caller(given.client, given.incarnation)

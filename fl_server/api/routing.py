@@ -44,10 +44,11 @@ class Router:
         return self._served[1]
 
     async def _without_run(self, method: MethodDescriptor, request: Any, context: Context) -> Any:
+        if method.name == "Describe":
+            async with self._authoriser.describing(context, request):
+                raise NoOpenRun("the server has no run yet")
         cut_short = self._slot.cut_short
         async with self._authoriser.admitting(context) as peer:
-            if method.name == "Describe":
-                raise NoOpenRun("the server has no run yet")
             if cut_short is None and not self._slot.is_idle:
                 raise NoOpenRun("the server is opening a run")
             if cut_short is None:

@@ -73,18 +73,14 @@ class Service(FederationServiceServicer):
         self._uploads = Uploads(driver, metrics)
 
     async def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.DescribeResponse:
-        async with self._authoriser.admitting(context):
-            if request.protocol != wire.PROTOCOL:
-                why = f"the server speaks protocol {wire.PROTOCOL}, not {request.protocol}"
-                raise Refusal(Reason.PROTOCOL, why)
-        return pb.DescribeResponse(
-            federation=self._authoriser.federation,
-            settings=self._config.recipe_json(),
-            retry_s=self._retry_s,
-            deadline_s=self._config.round.deadline_s,
-            running=not self._driver.core.over,
-            revision=wire.REVISION,
-        )
+        async with self._authoriser.describing(context, request):
+            return pb.DescribeResponse(
+                federation=self._authoriser.federation,
+                settings=self._config.recipe_json(),
+                retry_s=self._retry_s,
+                deadline_s=self._config.round.deadline_s,
+                running=not self._driver.core.over,
+            )
 
     async def Join(self, request: pb.JoinRequest, context: Context) -> pb.JoinResponse:
         async with self._authoriser.calling(context, request.caller) as caller:
@@ -93,7 +89,6 @@ class Service(FederationServiceServicer):
             validation.check_join(caller.client, samples, test_samples, validating)
             try:
                 manifest = self._checked_manifest(request.manifest)
-                validation.check_revision(request.revision, manifest, self._config)
                 stored_tasks = request.stored_tasks[:2]  # Its applied state, and a candidate.
                 app_parts = request.app_parts[: len(APP_PARTS)]
                 spend = privacy_validation.checked_spend(request.spend)
@@ -114,13 +109,6 @@ class Service(FederationServiceServicer):
                 await self._driver.step(join)
             except Refusal as refusal:
                 log.warning("join refused", client=caller.client, why=str(refusal))
-                if refusal.reason in (Reason.MODEL_MISMATCH, Reason.PROTOCOL, Reason.INVALID):
-                    # Noted here too, since a client of 0.1 exits without a word.
-                    unfit = Excuse(Standing.UNFIT, one_line(str(refusal))[:MAX_REASON])
-                    await self._driver.step(lambda core: core.excuse(caller, unfit))
-                if refusal.reason is Reason.MODEL_MISMATCH and request.revision < wire.REVISION:
-                    why = f"{refusal} (if the model is the same, upgrade Fedkeel on this device)"
-                    raise Refusal(refusal.reason, why) from None
                 raise
         return pb.JoinResponse()
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import numpy as np
 import structlog
 
-from fedkeel.errors import Reason, Refusal, invalid
+from fedkeel.errors import Refusal, invalid
 from fedkeel.methods import buffers
 from fedkeel.protocol import wire
 from fedkeel.protocol.tasks import MAX_NAME, is_client_name
@@ -110,21 +110,6 @@ def _check_listings(manifest: Manifest, config: Config) -> None:
             f"the names of the model's tensors take over {MAX_LISTING_BYTES >> 20} MiB; "
             "give its modules shorter names"
         )
-
-
-def check_revision(revision: int, manifest: Manifest, config: Config) -> None:
-    """Refuses a client that is too old for this run."""
-    if revision < 2 and (config.privacy.masking or config.privacy.level):
-        why = "this client is too old for the run's [privacy] settings; upgrade Fedkeel"
-        raise Refusal(Reason.PROTOCOL, why)
-    if revision < 3 and config.training.class_weights:
-        why = "this client would undo training.class_weights in small batches; upgrade Fedkeel"
-        raise Refusal(Reason.PROTOCOL, why)
-    measures = config.norm.measures or config.average
-    too_large = wire.statistics_bytes(manifest.layers.values()) > wire.MAX_MESSAGE_BYTES
-    if revision < 1 and measures and too_large:
-        why = "this model's moments are too large for this client to send; upgrade Fedkeel"
-        raise Refusal(Reason.PROTOCOL, why)
 
 
 @contextmanager

@@ -1,8 +1,4 @@
-"""Backs up a server's state to one zip file, even while it runs, and restores it from one.
-
-Format 1 holds one run, and the records of who may call. Format 2 adds submitted runs, the record
-of each run, the fleet's devices and the audit log. A folder with none of those gives format 1.
-"""
+"""Backs up a server's state to one zip file, even while it runs, and restores it from one."""
 
 import json
 import re
@@ -26,13 +22,11 @@ from fl_server.storage.ledger import LEDGER
 
 log = structlog.get_logger()
 
-FORMAT, ONE_RUN_FORMAT = 2, 1
+FORMAT = 2  # Format 1 has the same layout, and always holds one run.
 _INDEX = "backup.json"
 _ACCESS_FILES = (AUTHORITY, f"{NAMES}/*.json", f"{SPENT}/*.pem")
-_ONE_RUN_NAME = re.compile(
-    r"ledger\.sqlite|authority\.json|(blobs|names|invitations)/[0-9a-f-]+(\.json|\.pem)?"
-)
-_FLEET_NAME = re.compile(
+_NAME = re.compile(
+    r"ledger\.sqlite|authority\.json|(blobs|names|invitations)/[0-9a-f-]+(\.json|\.pem)?|"
     r"fleet\.json|audit\.jsonl|run-record\.json|runs/[0-9]+-[0-9a-f]+/"
     r"(ledger\.sqlite|run-record\.json|first-weights\.safetensors|blobs/[0-9a-f]+)"
 )
@@ -70,10 +64,7 @@ def back_up(state: Path, out: IO[bytes]) -> BackedUp:
                 archive.writestr(name, (state / name).read_bytes())
         for path in (path for pattern in _ACCESS_FILES for path in state.glob(pattern)):
             archive.writestr(path.relative_to(state).as_posix(), _access_record(path))
-        names = archive.namelist()
-        is_one_run = LEDGER in names and all(map(_ONE_RUN_NAME.fullmatch, names))
-        index = {"format": ONE_RUN_FORMAT if is_one_run else FORMAT, "files": names}
-        archive.writestr(_INDEX, json.dumps(index))
+        archive.writestr(_INDEX, json.dumps({"format": FORMAT, "files": archive.namelist()}))
     return BackedUp(_in_words(len(folders), newest_round), left_out)
 
 
@@ -126,7 +117,7 @@ def restore(file: Path, state: Path) -> str:
     file.stat()  # Reports a missing file before any folder is made.
     with new_folder(state) as draft:
         try:
-            version = _unpack(file, draft)
+            _unpack(file, draft)
         except (
             zipfile.BadZipFile,
             zlib.error,
@@ -143,25 +134,23 @@ def restore(file: Path, state: Path) -> str:
             read_record(folder)
             if (folder / LEDGER).exists():
                 backup.prepare_restored(folder, file)
-        has_first = version == ONE_RUN_FORMAT or (draft / LEDGER).exists()
+        has_first = (draft / LEDGER).exists()
         newest_round = backup.prepare_restored(draft, file) if has_first else None
     return _in_words(len(submitted) + has_first, newest_round)
 
 
-def _unpack(file: Path, folder: Path) -> int:
-    """Extracts the files that the index lists, and returns the backup's format.
-
-    It refuses any name that no backup has.
-    """
+def _unpack(file: Path, folder: Path) -> None:
+    """Extracts the files that the index lists. It refuses any name that no backup has."""
     with zipfile.ZipFile(file) as archive:
         with archive.open(_INDEX) as stored:
             index = json.loads(stored.read(_MAX_INDEX_BYTES))
-        if index["format"] != ONE_RUN_FORMAT:
+        if index["format"] != 1:
             check_format(index["format"], FORMAT, file)
+        elif LEDGER not in index["files"]:
+            raise ValueError("it has no ledger")
         for name in index["files"]:
-            if not (_ONE_RUN_NAME.fullmatch(name) or _FLEET_NAME.fullmatch(name)):
+            if not _NAME.fullmatch(name):
                 raise ValueError(f"it names {name!r:.80}")
             # Reading to the end checks the file's CRC.
             with archive.open(name) as source, drafting(folder / name, 0o600) as target:
                 copyfileobj(source, target)
-    return int(index["format"])

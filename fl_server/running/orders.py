@@ -16,6 +16,7 @@ from fedkeel.tensors.blobs import Blob, DamagedBlob
 from fedkeel.v1 import admin_pb2 as pb
 from fl_server.core.control import Control
 from fl_server.core.federation import Federation
+from fl_server.core.records import Standing
 from fl_server.fleet import audit, directory, run_orders
 from fl_server.fleet.audit import Actor
 from fl_server.fleet.runs import FIRST, Runs, State
@@ -135,6 +136,11 @@ class Orders:
             in_run = []
             with suppress(UserError):  # The run may have failed because its ledger is damaged.
                 in_run = await asyncio.to_thread(directory.stored_rows, self._state)
+        rows = {row.name: row for row in in_run}
+        for name, why in self._slot.presence.mismatches.why.items():
+            row = rows.setdefault(name, pb.ListClientsResponse(name=name))
+            row.state, row.why = Standing.UNFIT, why
+        in_run = [*rows.values()]
         known, waiting = dict(self._slot.presence.devices.known), self._slot.waiting_devices()
         return await asyncio.to_thread(directory.listing, self._state, in_run, known, waiting)
 
@@ -155,6 +161,8 @@ class Orders:
         def store(outcome: str) -> str:
             audit.record(self._state, actor, order, name)
             vars(presence.devices[name]).update(changes)
+            if presence.devices[name].retired:
+                presence.mismatches.drop(name)
             presence.save()
             return outcome
 

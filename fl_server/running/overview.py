@@ -47,6 +47,8 @@ class Overview:
         if counts := self._standings_between_runs():
             status.clients.clear()
             status.clients.update(fleet_view.shown_standings(counts))
+        mismatched = sorted(self._slot.presence.mismatches.why.items())
+        status.unfit.update(mismatched[: fleet_view.LISTED - len(status.unfit)])
         if last:
             status.run, status.run_state, status.run_cause = last.name, last.state, last.cause
         if scheduler:

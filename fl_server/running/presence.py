@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from fedkeel.protocol import clocks
 from fl_server.fleet.devices import Devices
+from fl_server.running.mismatches import Mismatches
 
 SAVE_S = 300  # A kill loses at most this much of each device's absence.
 
@@ -20,6 +21,7 @@ class Presence:
 
     def __init__(self, devices: Devices) -> None:
         self.devices = devices
+        self.mismatches = Mismatches()
         self._saved_at = now = time.monotonic()
         self._heard_at = {name: now - device.absent_s for name, device in devices.known.items()}
         self._asked_at: dict[str, float] = {}  # Of those whose last call was for no run.
@@ -53,7 +55,8 @@ class Presence:
     def asking(self, within_s: float) -> set[str]:
         """Returns the devices that have lately asked what there is to run."""
         since = time.monotonic() - within_s
-        return {name for name, asked in self._asked_at.items() if asked > since}
+        lately = {name for name, asked in self._asked_at.items() if asked > since}
+        return lately - self.mismatches.why.keys()
 
     def _count_absences(self) -> None:
         now = time.monotonic()

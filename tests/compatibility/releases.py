@@ -4,7 +4,6 @@ import compileall
 import io
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -102,7 +101,3 @@ def finish(*processes):
 def rows(text):
     """What a command prints with --json."""
     return [json.loads(line) for line in text.splitlines()]
-
-
-def metric_names(page):
-    return sorted(set(re.findall(r"`(fedkeel_\w+)`", page)))

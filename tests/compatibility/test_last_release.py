@@ -32,6 +32,14 @@ def test_a_run_on_images_goes_on_mirroring_them(stored, today, last, images):
     assert_same_rounds(stored / "run", stored / "reference", rounds=2)
 
 
+def test_a_masked_run_goes_on_to_the_released_digests(stored, today, last):
+    masked = "privacy.masking=true", "simulation.clients=3", "round.clients=3"
+    last.run("table.toml", "run", *masked, "rounds=1").finish()
+    shutil.copytree(stored / "run", stored / "reference")
+    finish(today.run("table.toml", "run", *masked), last.run("table.toml", "reference", *masked))
+    assert_same_rounds(stored / "run", stored / "reference", rounds=2)
+
+
 def test_a_run_keeps_an_identifier_and_its_frozen_tensors_and_a_sweep_its_cells(
     stored, today, last
 ):
@@ -71,10 +79,7 @@ def test_a_queue_is_backed_up_and_restored_and_then_run(stored, today, last):
 
     shutil.rmtree(stored / "devices")
     server = today.start("fl_server", "--state", state, "--listen", "127.0.0.1:0")
-    devices = [
-        commands.fleet_client(server, name, "--id", name, "--stay")
-        for name, commands in (("north", today), ("south", last))
-    ]
+    devices = [today.fleet_client(server, n, "--id", n, "--stay") for n in ("north", "south")]
     fleet = connect(state)
     wait_until(lambda: fleet.runs()[1]["state"] == "finished" or not devices[0].running)
     assert [(run["state"], run["round"]) for run in fleet.runs()] == [("finished", 2)] * 2

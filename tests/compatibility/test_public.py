@@ -15,7 +15,7 @@ def names(listing):
 def test_no_public_name_is_lost_or_added_unawares():
     promised = names((ROOT / "tests" / "public.txt").read_text())
     offered = names(surface.listing())
-    assert promised - offered == set(), "users' programs may rely on these"
+    assert promised - offered == set(), "give these an upgrade step in the changelog"
     assert offered - promised == set(), "promise these in tests/public.txt, or make them private"
 
 

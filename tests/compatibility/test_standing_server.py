@@ -38,8 +38,8 @@ def test_a_backup_is_a_fleet_with_one_run_before_any_server_starts(stored, print
     assert [run["state"] for run in connect(stored / "runs/table").runs()] == ["finished"]
 
 
-def test_a_folder_is_taken_over_despite_kills_and_released_clients_go_on(
-    stored, daemons, released, printed
+def test_a_folder_is_taken_over_despite_kills_and_its_devices_go_on(
+    stored, daemons, today, printed
 ):
     state, address, record = stored / "server", free_address(), printed["fleet"]
     fleet = connect(state)
@@ -50,7 +50,7 @@ def test_a_folder_is_taken_over_despite_kills_and_released_clients_go_on(
     server = stand(daemons, state, address)
     server.expect("listening")
     fleet.submit(stored / "fleet.toml", "second", ["rounds=2"], "first:best")
-    devices = [released.fleet_client(server, name, "--stay") for name in ("north", "south")]
+    devices = [today.fleet_client(server, name, "--stay") for name in ("north", "south")]
     wait_until(lambda: fleet.runs()[1]["state"] == "finished" or not devices[0].running)
 
     assert [run["state"] for run in fleet.runs()] == ["finished"] * 2, devices[0].output

@@ -21,7 +21,6 @@ from tests.compatibility.releases import (
     Commands,
     app_flags,
     finish,
-    metric_names,
     rows,
     unpack_released,
 )
@@ -182,9 +181,6 @@ def write_all(released, source):
 
     go_on(released, record)
     (FIXTURES / "printed.json").write_text(json.dumps(record, indent=1) + "\n")
-    shutil.copy(source / "tests" / "public.txt", FIXTURES)
-    names = metric_names((source / "docs" / "metrics.md").read_text())
-    (FIXTURES / "metrics.txt").write_text("\n".join(names) + "\n")
     remove_paths(work, source)
 
 

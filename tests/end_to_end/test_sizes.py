@@ -38,13 +38,9 @@ def offer_moments(client, task, bundle, data, start):
     return list(client.stub.SubmitUpdate(iter(requests), timeout=60))
 
 
-def test_large_moments_are_checked_and_resume_and_an_old_client_is_told_to_upgrade(daemons):
+def test_large_moments_are_checked_and_resume(daemons):
     server, manifest = daemons.server(round={"clients": 1}), wide_manifest()
-    client = Raw(server.address, "a")
-    with refused(Reason.PROTOCOL, "upgrade Fedkeel"):
-        client.join(manifest=manifest)
-    message = wire.manifest_message(manifest)
-    client.stub.Join(pb.JoinRequest(caller=client.caller, manifest=message, samples=9, revision=1))
+    client = Raw(server.address, "a").join(samples=9, manifest=manifest)
     ones = np.ones(WIDE)
     client.upload(client.task(Kind.INITIAL), dict.fromkeys(manifest.first(False), np.float32(ones)))
 

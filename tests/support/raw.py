@@ -38,8 +38,15 @@ class Raw:
         self.norm, self.width = norm, width
         self.channel = channel or grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)])
         self.stub = FederationServiceStub(self.channel)
-        federation = self.stub.Describe(pb.DescribeRequest(protocol=1), timeout=30).federation
-        self.caller = pb.Caller(federation=federation, client=name, incarnation=next(_incarnations))
+        self.caller = pb.Caller(
+            federation=self.describe().federation,
+            client=name,
+            incarnation=next(_incarnations),
+            revision=wire.REVISION,
+        )
+
+    def describe(self):
+        return self.stub.Describe(pb.DescribeRequest(revision=wire.REVISION), timeout=30)
 
     def join(self, samples=10, test_samples=0, manifest=None):
         message = wire.manifest_message(manifest or toy.manifest(self.norm, self.width))

@@ -1,7 +1,6 @@
 """The real client driver, link and state folder around the toy model. It starts without torch."""
 
 import asyncio
-import secrets
 import sys
 import zlib
 from functools import partial
@@ -14,8 +13,6 @@ from fedkeel.errors import TaskError
 from fedkeel.process import command
 from fedkeel.process.address import Address
 from fedkeel.protocol.tasks import MASKING_STEPS, Kind
-from fedkeel.settings.config import Recipe
-from fedkeel.v1 import federation_pb2 as pb
 from fl_client.client_state import ClientState
 from fl_client.connection.link import Link
 from fl_client.core import Failure, Trained
@@ -23,6 +20,7 @@ from fl_client.driver import Driver
 from fl_client.metrics import Metrics
 from fl_client.privacy import records
 from fl_client.privacy.guard import Demands, Guard
+from fl_client.runs.description import describe
 from fl_client.state_folder import StateFolder
 from tests.support import toy
 
@@ -65,24 +63,28 @@ class TaskRunner:
         return Trained(folder.put(toy.update(value)), folder.put({"n.alpha": alpha + 1}), value)
 
 
+class QuickLink(Link):
+    """Tries again soon however long the lease is, so that a test need not wait for it."""
+
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.retry_s = 0.2
+
+    async def keep_pace(self, retry_s):
+        pass
+
+
 async def take_part(address, name, state):
-    link, folder = (
-        Link(Address.parse(address, "address"), Metrics()),
-        StateFolder(Path(state), name),
-    )
-    link.retry_s = 0.1
-    answer = await link.call(
-        lambda stubs: stubs.federation.Describe(pb.DescribeRequest(protocol=1))
-    )
+    link = QuickLink(Address.parse(address, "address"), Metrics())
+    folder = StateFolder(Path(state), name)
+    answer = await describe(link, name)
     folder.enter(answer.federation, move_on=False)
-    caller = pb.Caller(federation=answer.federation, client=name, incarnation=secrets.randbits(63))
-    guard, recipe = None, Recipe.model_validate_json(answer.settings)
+    guard, recipe = None, answer.recipe()
     if recipe.privacy.masking:
         stored, save = records.read(folder.folder), partial(records.write, folder.folder)
         guard = Guard(recipe, Demands(), answer.federation, stored, save)
-    await Driver(
-        ClientState(caller, DATA, folder, guard=guard), link, TaskRunner(), link.metrics
-    ).run()
+    client = ClientState(answer.caller(name), DATA, folder, guard=guard)
+    await Driver(client, link, TaskRunner(), link.metrics, is_alone=False).run()
     await link.close()
 
 

@@ -1,12 +1,11 @@
 """Many toy devices in one process, which take each run of a standing server in turn.
 
-Like a released client, one that is sent to another run before it has heard `over` exits. Each
+One that is sent to another run before it has heard `over` exits, so that a test notices. Each
 update adds 1 to the weights, and the best version is the one whose weights are 2.
 """
 
 import asyncio
 import json
-import secrets
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -23,12 +22,13 @@ from fedkeel.v1 import federation_pb2 as pb
 from fl_client.client_state import ClientState
 from fl_client.connection.heartbeats import keep_beating
 from fl_client.connection.identity import Identity
-from fl_client.connection.link import Link
 from fl_client.core import Trained
 from fl_client.driver import Driver
 from fl_client.metrics import Metrics
+from fl_client.runs.description import describe
 from fl_client.state_folder import StateFolder
 from tests.support import toy
+from tests.support.toy_client import QuickLink
 
 DATA = SimpleNamespace(train=range(10), test=range(10), validation=(), watched=None)
 log = structlog.get_logger()
@@ -71,19 +71,18 @@ async def follow(address, state, name, invitation):
     identity = Identity(state, Credentials.from_invitation(invitation)) if invitation else None
     tls = (identity.credentials, SERVER_NAME) if identity else ()
     name = identity.credentials.name if identity else name
-    link, last = Link(address, Metrics(), *tls), None
-    link.retry_s = 0.2
+    link, last = QuickLink(address, Metrics(), *tls), None
     if identity:
         await identity.enrol(link)
-    request, folder = pb.DescribeRequest(protocol=1), StateFolder(state, name)
+    folder = StateFolder(state, name)
     while True:
-        run = await link.call(lambda stubs: stubs.federation.Describe(request))
+        run = await describe(link, name)
         if run.federation == last:
             await asyncio.sleep(0.2)
             continue
         folder.enter(last := run.federation, move_on=True)
-        caller = pb.Caller(federation=last, client=name, incarnation=secrets.randbits(63))
-        driver = Driver(ClientState(caller, DATA, folder), link, TaskRunner(link), link.metrics)
+        client = ClientState(run.caller(name), DATA, folder)
+        driver = Driver(client, link, TaskRunner(link), link.metrics, is_alone=False)
         beating = asyncio.create_task(keep_beating(link, [driver]))
         try:
             await driver.run()

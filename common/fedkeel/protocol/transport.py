@@ -12,6 +12,7 @@ os.environ.setdefault("GRPC_DNS_RESOLVER", "native")
 
 REFUSAL_KEY = "fedkeel-refusal"
 CLOCK_KEY = "fedkeel-clock"
+REVISION_KEY = "fedkeel-revision"
 TOKEN_KEY = "fedkeel-token"
 POLL_S = 25  # How long a call waits for news, unless it says otherwise.
 LONGEST_POLL_S = 300

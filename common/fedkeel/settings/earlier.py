@@ -7,7 +7,6 @@ A queued run and a sweep of format 1 stored only the keys that were set, and are
 from typing import Any
 
 from fedkeel.settings.config import Config
-from fedkeel.settings.model import HIGH_BYTE
 
 _WORDS_OF_ERRORS = {
     *("loss", "error", "err", "nll", "perplexity", "ppl", "brier", "ece", "distance"),
@@ -36,13 +35,6 @@ def with_earlier_keys(settings: dict[str, Any]) -> dict[str, Any]:
         "model": {"frozen": "sent"} | settings["model"],
         "evaluation": {"validation": False} | settings.get("evaluation", {}),
     }
-
-
-def with_earlier_range(config: Config, exported: dict[str, Any]) -> Config:
-    """Returns an export's settings. One that says nothing of a range read only the high byte."""
-    if config.model.is_table or "pixel_range" in exported["model"]:
-        return config
-    return config.with_values({"model.pixel_range": HIGH_BYTE})
 
 
 def with_earlier_direction(settings: dict[str, Any]) -> dict[str, Any]:

@@ -90,38 +90,50 @@ class Caller(google.protobuf.message.Message):
     FEDERATION_FIELD_NUMBER: builtins.int
     CLIENT_FIELD_NUMBER: builtins.int
     INCARNATION_FIELD_NUMBER: builtins.int
+    REVISION_FIELD_NUMBER: builtins.int
     federation: builtins.str
     """The federation's id, from Describe."""
     client: builtins.str
     """The client's name: printable text of 1 to 64 bytes. Under TLS, its certificate's common name."""
     incarnation: builtins.int
     """A random number that the process picks when it starts. It tells a client from its zombies."""
+    revision: builtins.int
+    """As in DescribeRequest. Every call has it, since a server may be upgraded between any two."""
     def __init__(
         self,
         *,
         federation: builtins.str = ...,
         client: builtins.str = ...,
         incarnation: builtins.int = ...,
+        revision: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["client", b"client", "federation", b"federation", "incarnation", b"incarnation"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["client", b"client", "federation", b"federation", "incarnation", b"incarnation", "revision", b"revision"]) -> None: ...
 
 global___Caller = Caller
 
 @typing.final
 class DescribeRequest(google.protobuf.message.Message):
-    """Asks what is being trained."""
+    """Asks what is being trained. This message and Caller are the same in every revision, so that any
+    two ends can tell which of them is older.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    PROTOCOL_FIELD_NUMBER: builtins.int
-    protocol: builtins.int
-    """The protocol version that the client speaks. This schema is version 1."""
+    REVISION_FIELD_NUMBER: builtins.int
+    CLIENT_FIELD_NUMBER: builtins.int
+    revision: builtins.int
+    """The revision of the protocol that the client speaks. This schema is revision 4, and its server
+    refuses any other.
+    """
+    client: builtins.str
+    """The client's name, so that a server without TLS can say whom it has refused."""
     def __init__(
         self,
         *,
-        protocol: builtins.int = ...,
+        revision: builtins.int = ...,
+        client: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["protocol", b"protocol"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["client", b"client", "revision", b"revision"]) -> None: ...
 
 global___DescribeRequest = DescribeRequest
 
@@ -136,7 +148,6 @@ class DescribeResponse(google.protobuf.message.Message):
     RETRY_S_FIELD_NUMBER: builtins.int
     DEADLINE_S_FIELD_NUMBER: builtins.int
     RUNNING_FIELD_NUMBER: builtins.int
-    REVISION_FIELD_NUMBER: builtins.int
     federation: builtins.str
     """The run's random id. Each run of a standing server has its own."""
     settings: builtins.str
@@ -149,10 +160,6 @@ class DescribeResponse(google.protobuf.message.Message):
     """The round's deadline in seconds, by which a client judges whether its own work has hung."""
     running: builtins.bool
     """True until the run is over. A restore or a rollback can make it true again."""
-    revision: builtins.int
-    """How much of this schema the server knows. From 2 on, it has FetchFirst and SubmitWhole, and
-    reads PollRequest.wait_s. From 3 on, it lists Task.tensors, and always sends training.flip.
-    """
     def __init__(
         self,
         *,
@@ -161,9 +168,8 @@ class DescribeResponse(google.protobuf.message.Message):
         retry_s: builtins.float = ...,
         deadline_s: builtins.float = ...,
         running: builtins.bool = ...,
-        revision: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["deadline_s", b"deadline_s", "federation", b"federation", "retry_s", b"retry_s", "revision", b"revision", "running", b"running", "settings", b"settings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["deadline_s", b"deadline_s", "federation", b"federation", "retry_s", b"retry_s", "running", b"running", "settings", b"settings"]) -> None: ...
 
 global___DescribeResponse = DescribeResponse
 
@@ -179,7 +185,6 @@ class JoinRequest(google.protobuf.message.Message):
     TEST_SAMPLES_FIELD_NUMBER: builtins.int
     STORED_TASKS_FIELD_NUMBER: builtins.int
     APP_PARTS_FIELD_NUMBER: builtins.int
-    REVISION_FIELD_NUMBER: builtins.int
     VALIDATION_SAMPLES_FIELD_NUMBER: builtins.int
     SPEND_FIELD_NUMBER: builtins.int
     FEWEST_IN_SUM_FIELD_NUMBER: builtins.int
@@ -188,11 +193,6 @@ class JoinRequest(google.protobuf.message.Message):
     test_samples: builtins.int
     """Test samples held, at most 10^9. With none of these and no validation samples, the client is
     never asked to evaluate.
-    """
-    revision: builtins.int
-    """How much of this schema the client knows. From 1 on, it streams large moments; from 2 on, it
-    masks and counts its spend; from 3 on, it scales class weights alike in every batch. A client
-    that cannot follow the run is refused with PROTOCOL.
     """
     validation_samples: builtins.int
     """Validation samples held, at most 10^9. It is 0 under evaluation.validation = false."""
@@ -231,13 +231,12 @@ class JoinRequest(google.protobuf.message.Message):
         test_samples: builtins.int = ...,
         stored_tasks: collections.abc.Iterable[builtins.int] | None = ...,
         app_parts: collections.abc.Iterable[builtins.str] | None = ...,
-        revision: builtins.int = ...,
         validation_samples: builtins.int = ...,
         spend: collections.abc.Iterable[global___Release] | None = ...,
         fewest_in_sum: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["caller", b"caller", "manifest", b"manifest"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["app_parts", b"app_parts", "caller", b"caller", "fewest_in_sum", b"fewest_in_sum", "manifest", b"manifest", "revision", b"revision", "samples", b"samples", "spend", b"spend", "stored_tasks", b"stored_tasks", "test_samples", b"test_samples", "validation_samples", b"validation_samples"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["app_parts", b"app_parts", "caller", b"caller", "fewest_in_sum", b"fewest_in_sum", "manifest", b"manifest", "samples", b"samples", "spend", b"spend", "stored_tasks", b"stored_tasks", "test_samples", b"test_samples", "validation_samples", b"validation_samples"]) -> None: ...
 
 global___JoinRequest = JoinRequest
 

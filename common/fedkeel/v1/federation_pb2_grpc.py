@@ -30,8 +30,8 @@ class FederationServiceStub(object):
 
     A client calls Describe and Join, then loops: Poll, Fetch the task's bundles, do the task, submit.
     Whatever an answer tells is on the server's disk first. Errors are the values of Refusal. Any
-    call may get BUSY or FORBIDDEN, and any with a Caller may get WRONG_FEDERATION, NOT_JOINED or
-    SUPERSEDED. Each call lists its others.
+    call may get BUSY, FORBIDDEN or PROTOCOL, and any with a Caller may get WRONG_FEDERATION,
+    NOT_JOINED or SUPERSEDED. Each call lists its others.
     """
 
     def __init__(self, channel):
@@ -122,13 +122,12 @@ class FederationServiceServicer(object):
 
     A client calls Describe and Join, then loops: Poll, Fetch the task's bundles, do the task, submit.
     Whatever an answer tells is on the server's disk first. Errors are the values of Refusal. Any
-    call may get BUSY or FORBIDDEN, and any with a Caller may get WRONG_FEDERATION, NOT_JOINED or
-    SUPERSEDED. Each call lists its others.
+    call may get BUSY, FORBIDDEN or PROTOCOL, and any with a Caller may get WRONG_FEDERATION,
+    NOT_JOINED or SUPERSEDED. Each call lists its others.
     """
 
     def Describe(self, request, context):
         """Says what is being trained, so that a client can build the model and label its data.
-        Errors: PROTOCOL.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -136,7 +135,7 @@ class FederationServiceServicer(object):
 
     def Join(self, request, context):
         """Enters the federation, and supersedes any earlier process of the same name.
-        Errors: MODEL_MISMATCH, PROTOCOL, INVALID.
+        Errors: MODEL_MISMATCH, INVALID.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -343,8 +342,8 @@ class FederationService(object):
 
     A client calls Describe and Join, then loops: Poll, Fetch the task's bundles, do the task, submit.
     Whatever an answer tells is on the server's disk first. Errors are the values of Refusal. Any
-    call may get BUSY or FORBIDDEN, and any with a Caller may get WRONG_FEDERATION, NOT_JOINED or
-    SUPERSEDED. Each call lists its others.
+    call may get BUSY, FORBIDDEN or PROTOCOL, and any with a Caller may get WRONG_FEDERATION,
+    NOT_JOINED or SUPERSEDED. Each call lists its others.
     """
 
     @staticmethod

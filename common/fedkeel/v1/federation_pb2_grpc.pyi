@@ -22,8 +22,8 @@ class FederationServiceStub:
 
     A client calls Describe and Join, then loops: Poll, Fetch the task's bundles, do the task, submit.
     Whatever an answer tells is on the server's disk first. Errors are the values of Refusal. Any
-    call may get BUSY or FORBIDDEN, and any with a Caller may get WRONG_FEDERATION, NOT_JOINED or
-    SUPERSEDED. Each call lists its others.
+    call may get BUSY, FORBIDDEN or PROTOCOL, and any with a Caller may get WRONG_FEDERATION,
+    NOT_JOINED or SUPERSEDED. Each call lists its others.
     """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
@@ -31,16 +31,14 @@ class FederationServiceStub:
         fedkeel.v1.federation_pb2.DescribeRequest,
         fedkeel.v1.federation_pb2.DescribeResponse,
     ]
-    """Says what is being trained, so that a client can build the model and label its data.
-    Errors: PROTOCOL.
-    """
+    """Says what is being trained, so that a client can build the model and label its data."""
 
     Join: grpc.UnaryUnaryMultiCallable[
         fedkeel.v1.federation_pb2.JoinRequest,
         fedkeel.v1.federation_pb2.JoinResponse,
     ]
     """Enters the federation, and supersedes any earlier process of the same name.
-    Errors: MODEL_MISMATCH, PROTOCOL, INVALID.
+    Errors: MODEL_MISMATCH, INVALID.
     """
 
     Poll: grpc.UnaryUnaryMultiCallable[
@@ -156,24 +154,22 @@ class FederationServiceAsyncStub:
 
     A client calls Describe and Join, then loops: Poll, Fetch the task's bundles, do the task, submit.
     Whatever an answer tells is on the server's disk first. Errors are the values of Refusal. Any
-    call may get BUSY or FORBIDDEN, and any with a Caller may get WRONG_FEDERATION, NOT_JOINED or
-    SUPERSEDED. Each call lists its others.
+    call may get BUSY, FORBIDDEN or PROTOCOL, and any with a Caller may get WRONG_FEDERATION,
+    NOT_JOINED or SUPERSEDED. Each call lists its others.
     """
 
     Describe: grpc.aio.UnaryUnaryMultiCallable[
         fedkeel.v1.federation_pb2.DescribeRequest,
         fedkeel.v1.federation_pb2.DescribeResponse,
     ]
-    """Says what is being trained, so that a client can build the model and label its data.
-    Errors: PROTOCOL.
-    """
+    """Says what is being trained, so that a client can build the model and label its data."""
 
     Join: grpc.aio.UnaryUnaryMultiCallable[
         fedkeel.v1.federation_pb2.JoinRequest,
         fedkeel.v1.federation_pb2.JoinResponse,
     ]
     """Enters the federation, and supersedes any earlier process of the same name.
-    Errors: MODEL_MISMATCH, PROTOCOL, INVALID.
+    Errors: MODEL_MISMATCH, INVALID.
     """
 
     Poll: grpc.aio.UnaryUnaryMultiCallable[
@@ -289,8 +285,8 @@ class FederationServiceServicer(metaclass=abc.ABCMeta):
 
     A client calls Describe and Join, then loops: Poll, Fetch the task's bundles, do the task, submit.
     Whatever an answer tells is on the server's disk first. Errors are the values of Refusal. Any
-    call may get BUSY or FORBIDDEN, and any with a Caller may get WRONG_FEDERATION, NOT_JOINED or
-    SUPERSEDED. Each call lists its others.
+    call may get BUSY, FORBIDDEN or PROTOCOL, and any with a Caller may get WRONG_FEDERATION,
+    NOT_JOINED or SUPERSEDED. Each call lists its others.
     """
 
     @abc.abstractmethod
@@ -299,9 +295,7 @@ class FederationServiceServicer(metaclass=abc.ABCMeta):
         request: fedkeel.v1.federation_pb2.DescribeRequest,
         context: _ServicerContext,
     ) -> typing.Union[fedkeel.v1.federation_pb2.DescribeResponse, collections.abc.Awaitable[fedkeel.v1.federation_pb2.DescribeResponse]]:
-        """Says what is being trained, so that a client can build the model and label its data.
-        Errors: PROTOCOL.
-        """
+        """Says what is being trained, so that a client can build the model and label its data."""
 
     @abc.abstractmethod
     def Join(
@@ -310,7 +304,7 @@ class FederationServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[fedkeel.v1.federation_pb2.JoinResponse, collections.abc.Awaitable[fedkeel.v1.federation_pb2.JoinResponse]]:
         """Enters the federation, and supersedes any earlier process of the same name.
-        Errors: MODEL_MISMATCH, PROTOCOL, INVALID.
+        Errors: MODEL_MISMATCH, INVALID.
         """
 
     @abc.abstractmethod

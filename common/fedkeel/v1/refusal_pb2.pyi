@@ -25,7 +25,10 @@ class _RefusalEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTy
     REFUSAL_UNSPECIFIED: _Refusal.ValueType  # 0
     """Never sent."""
     REFUSAL_PROTOCOL: _Refusal.ValueType  # 1
-    """FAILED_PRECONDITION. The two ends speak different protocol versions. Upgrade the older."""
+    """FAILED_PRECONDITION. The two ends speak different revisions of the protocol. The trailing
+    metadata "fedkeel-revision" holds the server's, which is 1 if that is absent. If the caller's is
+    newer, repeat until the server has been upgraded. Otherwise stop.
+    """
     REFUSAL_WRONG_FEDERATION: _Refusal.ValueType  # 2
     """FAILED_PRECONDITION. The caller names a federation other than the server's. On a standing
     server each run is a federation, so call Describe.
@@ -81,7 +84,10 @@ class Refusal(_Refusal, metaclass=_RefusalEnumTypeWrapper):
 REFUSAL_UNSPECIFIED: Refusal.ValueType  # 0
 """Never sent."""
 REFUSAL_PROTOCOL: Refusal.ValueType  # 1
-"""FAILED_PRECONDITION. The two ends speak different protocol versions. Upgrade the older."""
+"""FAILED_PRECONDITION. The two ends speak different revisions of the protocol. The trailing
+metadata "fedkeel-revision" holds the server's, which is 1 if that is absent. If the caller's is
+newer, repeat until the server has been upgraded. Otherwise stop.
+"""
 REFUSAL_WRONG_FEDERATION: Refusal.ValueType  # 2
 """FAILED_PRECONDITION. The caller names a federation other than the server's. On a standing
 server each run is a federation, so call Describe.

@@ -16,7 +16,6 @@ from fedkeel.exports import (
     ONNX,
     PROGRAM,
     SAFETENSORS,
-    WHOLE_FORMAT,
     Export,
     check_app,
     config_of,
@@ -92,7 +91,7 @@ def whole(export: Export, model: nn.Module) -> Export:
     from fl_client.interface.models import arrays_of
 
     about = {k: v for k, v in export.about.items() if k not in (*LACKING, "adapter")}
-    return Export(arrays_of(model), about | {"format": WHOLE_FORMAT})
+    return Export(arrays_of(model), about)
 
 
 def write(export: Export, out: Path, app: App, examples: Sequence[Batch] = ()) -> None:

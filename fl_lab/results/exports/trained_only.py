@@ -10,7 +10,7 @@ from typing import Any
 from fedkeel.adapters import ADAPTER, adapter_config, with_adapter_names, write_adapter
 from fedkeel.app import App
 from fedkeel.errors import UserError
-from fedkeel.exports import FORMAT, SAFETENSORS, Export, config_of, form_of
+from fedkeel.exports import SAFETENSORS, Export, config_of, form_of
 from fedkeel.process.disk import make_folder
 from fedkeel.tensors.bundles import Array, digest_of
 from fl_lab.results.exports import forms
@@ -39,7 +39,7 @@ def write(export: Export, out: Path, app: App) -> None:
 
 
 def _part(whole: Export, tensors: dict[str, Array], is_adapter: bool) -> Export:
-    about = {"format": FORMAT, "whole": digest_of(whole.tensors), "adapter": is_adapter}
+    about = {"whole": digest_of(whole.tensors), "adapter": is_adapter}
     return Export(tensors, whole.about | about)
 
 

@@ -11,7 +11,7 @@ from PIL import Image
 from structlog.testing import capture_logs
 
 from fedkeel import App, UserError
-from fedkeel.exports import config_of, describe
+from fedkeel.exports import config_of, describe, read_about
 from fedkeel.settings.config import Config, Recipe
 from fedkeel.settings.config_file import load
 from fl_client import data
@@ -175,7 +175,8 @@ def test_deep_images_with_no_range_are_refused_on_a_device_and_by_an_export(tmp_
     about = describe(Config(model=MODEL))
     assert config_of(about).model.pixel_range is None
     del about["settings"]["model"]["pixel_range"]  # As an earlier release wrote it.
-    stored = config_of(about)
+    about = read_about(json.dumps(about | {"format": 1}), tmp_path)
+    stored = config_of(read_about(json.dumps(about), tmp_path))  # Written again, as by `adapt`.
     found = batch(read_unlabelled(tmp_path / "train/0/z.png", stored, App()).data)
     np.testing.assert_allclose(found[0] * 255, rgb(GREY >> 8), atol=1e-4)
 

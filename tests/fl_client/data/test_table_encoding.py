@@ -65,12 +65,6 @@ def test_a_partition_keeps_gaps_and_categories(tmp_path):
     assert [encoded(data.read(p, config, App(), ImageCache(32)).train) for p in places] == ENCODED
 
 
-def test_a_table_of_numbers_uses_no_new_key(tmp_path):
-    config, _ = surveyed(tmp_path, "x,y\n1,a\n2,b\n")
-    text = config.recipe_json() + json.dumps(describe(config))
-    assert not any(key in text for key in ("categories", "missing", "pixel_range"))
-
-
 @pytest.mark.parametrize(
     ("row", "message"),
     [

@@ -70,8 +70,6 @@ def test_a_client_that_joins_again_with_no_data_keeps_the_weight_it_was_drawn_wi
 def test_joins_and_calls_that_do_not_belong(daemons):
     server = daemons.server()
     first = Raw(server.address, "a")
-    with refused(Reason.PROTOCOL):
-        first.stub.Describe(pb.DescribeRequest(protocol=2))
     with refused(Reason.NOT_JOINED):
         first.poll()
     with refused(Reason.INVALID, "at most 1000000000 samples"):

@@ -84,7 +84,7 @@ def test_a_call_for_an_earlier_run_is_sent_on(standing):
     standing.submit("earlier", "rounds=1")
     standing.fleet.wait("earlier")
     late = Raw(standing.address, "late")
-    assert not late.stub.Describe(federation_pb2.DescribeRequest(protocol=1)).running
+    assert not late.describe().running
     standing.submit("later", "rounds=1")
     standing.fleet.wait("later")
     with refused(Reason.WRONG_FEDERATION):

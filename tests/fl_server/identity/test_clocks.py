@@ -12,7 +12,7 @@ from structlog.testing import capture_logs
 
 from fedkeel.errors import UserError
 from fedkeel.process.address import Address
-from fedkeel.protocol import clocks
+from fedkeel.protocol import clocks, wire
 from fedkeel.protocol.credentials import SERVER_NAME, Credentials, pem, read_certificate, read_key
 from fedkeel.v1 import federation_pb2 as pb
 from fl_client.connection.identity import Identity
@@ -64,7 +64,8 @@ async def dialling(address, credentials):
 
 
 async def describe(link):
-    return await link.call(lambda stubs: stubs.federation.Describe(pb.DescribeRequest(protocol=1)))
+    request = pb.DescribeRequest(revision=wire.REVISION)
+    return await link.call(lambda stubs: stubs.federation.Describe(request))
 
 
 async def until_logged(text, work):
