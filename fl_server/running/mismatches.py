@@ -21,7 +21,7 @@ class Mismatches:
             self.drop(device)
             return
         age, other = ("an older", "device") if revision < wire.REVISION else ("a newer", "server")
-        why = f"it runs {age} Fedkeel than the server; upgrade the {other}"
+        why = f"the device runs {age} Fedkeel than the server; upgrade the {other}"
         if self.why.get(device) != why:
             log.warning("device turned away", client=device, why=why)
             if len(self.why) >= MAX_CLIENTS:

@@ -5,7 +5,7 @@ from tests.compatibility.releases import finish
 from tests.compatibility.test_stored_state import assert_went_on
 from tests.support.daemons import contents, free_address
 
-TOO_OLD = "it runs an older Fedkeel than the server; upgrade the device"
+TOO_OLD = "the device runs an older Fedkeel than the server; upgrade the device"
 
 
 def test_each_side_waits_for_the_other_and_the_run_goes_on(stored, today, last, printed):

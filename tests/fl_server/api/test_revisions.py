@@ -21,11 +21,11 @@ def test_a_newer_device_waits_until_the_server_is_upgraded(daemons):
     server = daemons.server(listen=address, **ONE_ROUND)
     device = daemons.toy_client(server.address, "a", NEWER)
     device.expect("waiting for the server .*it runs an older Fedkeel than this device")
-    why = "it runs a newer Fedkeel than the server; upgrade the server"
+    why = "the device runs a newer Fedkeel than the server; upgrade the server"
     assert connect(daemons.state).status()["unfit"] == {"a": why}
 
     server.kill()
-    server = daemons.server(listen=address, prelude=NEWER, **ONE_ROUND)
+    server = daemons.server("--stay", listen=address, prelude=NEWER, **ONE_ROUND)
     assert daemons.toy_client(server.address, "b").wait() == 1, "an older device stops"
     assert "device turned away client=b" in server.output
     device.finish()
