@@ -20,6 +20,11 @@ UPDATE = (
     "any(t and t.kind == 'training' and t.status == 'received' for t in args[1].tasks.values())"
 )
 COMMIT = "any(v.number for v in args[1].versions.values())"
+# Sends even a toy's update in chunks, which pass through the spool.
+STREAMING = (
+    "from fedkeel.protocol import pacing, wire; "
+    "pacing.CHUNK_BYTES = 4; wire.statistics_bytes = lambda channels: 0"
+)
 
 SERVER_POINTS = [
     ("fl_server.storage.ledger:Ledger._put", "after", 1),  # While the ledger is being made.
@@ -59,7 +64,7 @@ CLIENT_POINTS = [
 def test_a_kill_at_each_point_of_the_stores_changes_no_digest(daemons):
     address = free_address()
     settings = {"listen": address, "round": EXACT}
-    steady, shaky = (daemons.toy_client(address, name) for name in "ab")
+    steady, shaky = daemons.toy_client(address, "a", STREAMING), daemons.toy_client(address, "b")
     for point in SERVER_POINTS:
         server = daemons.server(prelude=tripwire.prelude(*point), rounds=10**6, **settings)
         assert server.wait() == -signal.SIGKILL, (point, server.output)
