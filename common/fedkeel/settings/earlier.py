@@ -7,7 +7,6 @@ changed since. Ordinary settings now say all of that.
 from typing import Any
 
 from fedkeel.settings.config import Config
-from fedkeel.settings.model import HIGH_BYTE
 
 _WORDS_OF_ERRORS = {
     *("loss", "error", "err", "nll", "perplexity", "ppl", "brier", "ece", "distance"),
@@ -37,13 +36,6 @@ def with_earlier_defaults(config: Config, defaults: int) -> Config:
     elif not (was_lowered if config.model.weights else config.model.built_in):
         values["training.scale_lr"] = False
     return config.with_values({key: value for key, value in values.items() if not config.sets(key)})
-
-
-def with_earlier_range(config: Config, exported: dict[str, Any]) -> Config:
-    """Returns an export's settings. One that says nothing of a range read only the high byte."""
-    if config.model.is_table or "pixel_range" in exported["model"]:
-        return config
-    return config.with_values({"model.pixel_range": HIGH_BYTE})
 
 
 def with_earlier_direction(settings: dict[str, Any]) -> dict[str, Any]:
