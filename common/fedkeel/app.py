@@ -1,6 +1,6 @@
 """`App`, which holds a user's own model, data and loss. It loads without torch.
 
-docs/own-model.md is the guide.
+docs/own-model.md is the guide, and docs/app.md the reference.
 """
 
 from __future__ import annotations
