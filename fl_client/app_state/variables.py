@@ -1,8 +1,10 @@
 """Reads the variables that an app's code can reach, and puts them back as they were."""
 
 import functools
+import glob
 import io
 import operator
+import os
 import site
 import sys
 import sysconfig
@@ -206,9 +208,14 @@ def _package_of(thing: Any) -> str:
 
 @functools.cache
 def _is_installed(package: str) -> bool:
+    """Whether a package is Python's or lies where pip has put it, which may be on PYTHONPATH."""
     module = sys.modules.get(package)
-    places = [getattr(module, "__file__", None) or "", *getattr(module, "__path__", ())]
-    return module is not None and all(place.startswith(_LIBRARIES) for place in places if place)
+    places = [*getattr(module, "__path__", ())] or [getattr(module, "__file__", None) or ""]
+    return module is not None and all(
+        place.startswith(_LIBRARIES) or glob.glob("*.dist-info", root_dir=os.path.dirname(place))
+        for place in places
+        if place
+    )
 
 
 def _copy_if_small(array: Any) -> Any:

@@ -1,5 +1,6 @@
 """Simulated clients of one process pass nothing on through the app's own variables."""
 
+import importlib
 import itertools
 import random
 
@@ -154,3 +155,12 @@ def test_the_weights_do_not_depend_on_how_clients_are_packed(tmp_path):
         app = App(model=lambda setup: nn.Linear(2, 2), data=data, loss=loss)
         fl_lab.simulate(settings | {"simulation": simulation}, tmp_path / str(processes), app)
     assert digests(tmp_path / "1") == digests(tmp_path / "2")
+
+
+def test_a_library_on_the_python_path_is_not_taken_for_the_app(tmp_path, monkeypatch):
+    (tmp_path / "shelved-1.dist-info").mkdir()
+    (tmp_path / "shelved.py").write_text("calls = []")
+    monkeypatch.syspath_prepend(tmp_path)
+    shelved, notes = importlib.import_module("shelved"), []
+    tasks(lambda model, client: shelved.calls.append(client), notes)("north")
+    assert (shelved.calls, notes) == (["north"], [])

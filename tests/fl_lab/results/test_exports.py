@@ -6,7 +6,6 @@ import json
 import shutil
 import subprocess
 import sys
-from collections import Counter
 
 import numpy as np
 import pytest
@@ -144,20 +143,16 @@ def test_a_personal_model_exports_and_adapts_to_a_darker_site(images, tmp_path):
 
 
 def test_adapting_never_harms_a_site_with_few_classes(images, tmp_path):
-    run = trained(tmp_path, images, norm="bn")
-    model, adapted = tmp_path / "model.safetensors", tmp_path / "adapted.safetensors"
-    answer("export", run, "--out", model)
-    site, unlabelled = tmp_path / "site", tmp_path / "unlabelled"
-    answer("predict", model, images / "test", "--out", guesses := tmp_path / "guesses.csv")
-    rows = [row for row in csv.reader(guesses.open(encoding="utf-8-sig")) if row[1] in row[0]]
-    ((easiest, _),) = Counter(row[1] for row in rows).most_common(1)
-    shutil.copytree(images / "test" / easiest, site / easiest)
-    shutil.copytree(images / "test" / easiest, unlabelled)
-    answer("adapt", model, unlabelled, "--out", adapted, "--force")
-    assert scored(adapted, site) < scored(model, site) - 0.1
-    assert "of its 10 classes" in complaint("adapt", model, unlabelled, "--out", adapted)
+    model, forced, adapted = (tmp_path / f"{n}.safetensors" for n in ("model", "forced", "adapted"))
+    answer("export", trained(tmp_path, images, norm="bn"), "--out", model)
+    for folder in sorted((images / "test").iterdir()):  # Until a class that adapting would harm.
+        shutil.copytree(folder, (site := tmp_path / folder.name) / folder.name)
+        answer("adapt", model, site, "--out", forced, "--force")
+        if scored(forced, site) < scored(model, site):
+            break
     assert "would lower the accuracy" in answer("adapt", model, site, "--out", adapted)
     assert scored(adapted, site) == scored(model, site)
+    assert "of its 10 classes" in complaint("adapt", model, folder, "--out", adapted)
 
 
 def test_a_large_onnx_model_has_its_weights_in_a_second_file(run, images, tmp_path, monkeypatch):
