@@ -1,6 +1,7 @@
 """What a state folder keeps for the fleet as a whole, whether or not a server runs on it.
 
     runs.py          the record of each run; start reading here
+    stages.py        the stages of a run's life, and the moves between them
     submissions.py   checking and queueing a run
     origins.py       an earlier run's model as another's first weights
     run_orders.py    listing, stopping and deleting runs

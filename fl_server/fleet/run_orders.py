@@ -7,7 +7,8 @@ from fedkeel.errors import UserError
 from fedkeel.protocol import clocks
 from fedkeel.v1 import admin_pb2 as pb
 from fl_server.fleet import audit, origins
-from fl_server.fleet.runs import RunRecord, Runs, State, update
+from fl_server.fleet.runs import RunRecord, Runs, State, move
+from fl_server.fleet.stages import Stage
 from fl_server.storage.ledger import Ledger
 
 _MOST_CAUSE = 1000  # Characters.
@@ -48,8 +49,10 @@ def to_stop(runs: Runs, name: str | None) -> RunRecord:
 def stop_at_once(state: Path, actor: audit.Actor, record: RunRecord) -> str:
     """Ends a run as it stands, and returns a sentence for the operator."""
     audit.record(state, actor, "stop", record.name)
-    update(record, state=State.STOPPED, ended=clocks.now().timestamp())
-    when = "" if record.has_started else " before it started"
+    stage, when = (
+        (Stage.CUT_SHORT, "") if record.has_started else (Stage.CANCELLED, " before it started")
+    )
+    move(record, stage, outcome=State.STOPPED, ended=clocks.now().timestamp())
     return f"Stopped {record.name!r}{when}."
 
 

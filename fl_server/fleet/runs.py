@@ -8,7 +8,7 @@ over by writing its record, so no file is ever moved.
 import secrets
 import shutil
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from enum import StrEnum, auto
@@ -23,6 +23,7 @@ from fedkeel.settings.config import Config
 from fedkeel.settings.config_file import validate
 from fedkeel.settings.earlier import with_earlier_defaults, with_earlier_direction
 from fl_server.core.federation import Federation
+from fl_server.fleet.stages import MOVES, Stage
 from fl_server.storage.ledger import Ledger
 from fl_server.storage.recovery import stored_core
 from fl_server.storage.resume import began_with, resolved_settings
@@ -31,7 +32,7 @@ from fl_server.store import store_of
 from fl_server.store.interface import Store
 
 FORMAT = 2
-_UNRESOLVED_FORMAT = 1  # It holds only the settings that were set.
+_UNRESOLVED_FORMAT = 1  # It holds only the settings that were set, and flags for a stage.
 RUNS = "runs"
 RECORD = "run-record.json"
 FIRST_WEIGHTS = "first-weights.safetensors"
@@ -39,6 +40,8 @@ FIRST = "first"  # The name of the run that was started with --config.
 
 
 class State(StrEnum):
+    """What operators are shown of a run's stage and outcome."""
+
     QUEUED = auto()
     RUNNING = auto()
     FINISHED = auto()
@@ -53,7 +56,8 @@ class RunRecord:
     folder: Path  # The only field that is not stored.
     name: str
     settings: dict[str, Any]  # Resolved, so that no later default changes them.
-    state: State = State.QUEUED
+    stage: Stage = Stage.QUEUED
+    outcome: State | None = None  # Once it has ended.
     cause: str = ""  # Of a failure.
     has_weights: bool = False  # It starts from FIRST_WEIGHTS, which `origin` may yet have to make.
     origin: str = ""  # As RUN:VERSION.
@@ -62,19 +66,22 @@ class RunRecord:
     submitted: float = 0
     started: float = 0
     ended: float = 0
-    has_started: bool = False
-    stop_ordered: bool = False
-    answers: bool = False  # It is complete, and no run has started since, so devices still ask it.
-    told: bool = False  # Its devices have heard that it is over, or have had their time to.
-    deleted: bool = False
 
     @property
     def store(self) -> Store:
         return store_of(self.folder)
 
     @property
+    def state(self) -> State:
+        return self.outcome or (State.RUNNING if self.has_started else State.QUEUED)
+
+    @property
+    def has_started(self) -> bool:
+        return self.stage not in (Stage.QUEUED, Stage.CANCELLED)
+
+    @property
     def has_ended(self) -> bool:
-        return self.state not in (State.QUEUED, State.RUNNING)
+        return self.outcome is not None
 
     def config(self) -> Config:
         source = f"the settings of run {self.name!r}"
@@ -100,14 +107,31 @@ def write_record(record: RunRecord) -> None:
 def read_record(folder: Path) -> RunRecord:
     try:
         with reading_json(folder / RECORD, FORMAT, older=[_UNRESOLVED_FORMAT]) as stored:
-            record = _READER.validate_python(stored | {"folder": folder})
-            return _migrated(record) if stored["format"] == _UNRESOLVED_FORMAT else record
+            if stored["format"] == _UNRESOLVED_FORMAT:
+                return _migrated(stored | {"folder": folder})
+            return _READER.validate_python(stored | {"folder": folder, "stage": stored["stage"]})
     except FileNotFoundError:
         raise UserError(f"{folder / RECORD} is missing; restore it from a backup") from None
 
 
-def _migrated(record: RunRecord) -> RunRecord:
-    """Fills in the defaults that a record of format 1 was submitted under."""
+def _stage_of_flags(state: State, flag: Callable[[str], Any]) -> Stage:
+    if flag("deleted"):
+        return Stage.DELETED
+    if state is State.RUNNING:
+        return Stage.STOPPING if flag("stop_ordered") else Stage.RUNNING
+    if not flag("has_started"):
+        return Stage.QUEUED if state is State.QUEUED else Stage.CANCELLED
+    if flag("answers"):
+        return Stage.ANSWERING if flag("told") else Stage.COMPLETE
+    return Stage.CLOSED if flag("told") else Stage.CUT_SHORT
+
+
+def _migrated(stored: dict[str, Any]) -> RunRecord:
+    """Reads a record of format 1, and fills in the defaults that it was submitted under."""
+    state = State(stored.get("state", State.QUEUED))
+    stage = _stage_of_flags(state, stored.get)
+    outcome = None if state in (State.QUEUED, State.RUNNING) else state
+    record = _READER.validate_python(stored | {"stage": stage, "outcome": outcome})
     tree = dict(with_earlier_direction(record.settings))
     defaults = tree.pop("defaults", 2)
     try:
@@ -117,9 +141,10 @@ def _migrated(record: RunRecord) -> RunRecord:
     return record.resolved(with_earlier_defaults(record._with_weights(config), defaults))
 
 
-def update(record: RunRecord, **changes: Any) -> RunRecord:
-    """Stores a record with these changes, and returns it."""
-    write_record(changed := replace(record, **changes))
+def move(record: RunRecord, stage: Stage, **changes: Any) -> RunRecord:
+    """Stores a record at its next stage, with any other changes, and returns it."""
+    assert stage in MOVES[record.stage], f"a run cannot go from {record.stage} to {stage}"
+    write_record(changed := replace(record, stage=stage, **changes))
     return changed
 
 
@@ -149,7 +174,7 @@ class Runs:
         """Returns the run that was started with --config. Without a record, its ledger tells."""
         if (self._state / RECORD).exists():
             record = read_record(self._state)
-            return None if record.deleted else record
+            return None if record.stage is Stage.DELETED else record
         with Ledger.reading(store_of(self._state)) as ledger:
             if ledger is None:
                 return None
@@ -159,10 +184,9 @@ class Runs:
             self._state,
             FIRST,
             settings,
-            ending(core, stop_ordered=False) if core.over else State.RUNNING,
+            Stage.COMPLETE if core.over else Stage.RUNNING,
+            ending(core, stop_ordered=False) if core.over else None,
             has_weights=bool(core.config.model.weights),
-            has_started=True,
-            answers=core.over,
         )
 
     def all(self) -> list[RunRecord]:
@@ -176,10 +200,8 @@ class Runs:
                 if not folder.exists():  # It has just been deleted.
                     continue
                 name = FIRST if is_first else folder.name
-                has_ledger = store_of(folder).exists()
-                record = RunRecord(
-                    folder, name, {}, State.FAILED, str(error), has_started=has_ledger, told=True
-                )
+                stage = Stage.CLOSED if store_of(folder).exists() else Stage.CANCELLED
+                record = RunRecord(folder, name, {}, stage, State.FAILED, str(error))
             if record:
                 records.append(record)
         return records
@@ -225,7 +247,7 @@ class Runs:
     def delete(self, record: RunRecord) -> None:
         """Takes a run out of the list, durably. `purge` then frees its space."""
         if record.folder == self._state:
-            update(record, deleted=True)
+            move(record, Stage.DELETED)
         else:
             record.folder.rename(self._folder / f".deleted-{record.folder.name}")
             sync_folder(self._folder)
@@ -234,7 +256,7 @@ class Runs:
         """Removes the files of deleted runs."""
         for folder in self._folder.glob(".deleted-*"):
             shutil.rmtree(folder, ignore_errors=True)
-        if (self._state / RECORD).exists() and read_record(self._state).deleted:
+        if (self._state / RECORD).exists() and read_record(self._state).stage is Stage.DELETED:
             shutil.rmtree(self._state / SPOOL, ignore_errors=True)
             store_of(self._state).delete()
             # The record goes last, so that a crash leaves no half run.

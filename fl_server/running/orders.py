@@ -20,6 +20,7 @@ from fl_server.core.records import Standing
 from fl_server.fleet import audit, directory, run_orders
 from fl_server.fleet.audit import Actor
 from fl_server.fleet.runs import FIRST, Runs, State
+from fl_server.fleet.stages import MOVES, Stage
 from fl_server.running.scheduler import Scheduler
 from fl_server.running.slot import OpenRun, Slot
 
@@ -63,15 +64,15 @@ class Orders:
         name: str,
         order: Callable[[Control], str],
         detail: str = "",
-        stop_ordered: bool | None = None,
+        stage: Stage | None = None,
     ) -> str:
         run, scheduler = self._running(), self._scheduler
 
         def event(core: Federation) -> str:
             outcome = order(core.control)
             audit.record(self._state, actor, name, f"{run.name} {detail}".strip())
-            if scheduler and scheduler.last and stop_ordered is not None:
-                scheduler.change(scheduler.last, stop_ordered=stop_ordered)
+            if scheduler and scheduler.last and stage in MOVES[scheduler.last.stage]:
+                scheduler.move(scheduler.last, stage)
             return outcome
 
         return await run.driver.step(event)
@@ -80,7 +81,7 @@ class Orders:
         return await self._give(actor, "pause", Control.pause)
 
     async def resume(self, actor: Actor) -> str:
-        return await self._give(actor, "resume", Control.resume, stop_ordered=False)
+        return await self._give(actor, "resume", Control.resume, stage=Stage.RUNNING)
 
     async def roll_back(self, actor: Actor, number: int) -> str:
         """Refuses a rollback to a damaged model, which would end the run."""
@@ -108,16 +109,16 @@ class Orders:
                 return outcome
         elif name not in (None, FIRST):
             raise invalid(f"no run is called {name!r:.80}; this server has only {FIRST!r}")
-        return await self._give(actor, "stop", Control.stop, stop_ordered=True)
+        return await self._give(actor, "stop", Control.stop, stage=Stage.STOPPING)
 
     async def delete(self, actor: Actor, name: str) -> str:
         scheduler = self.standing_server()
         record = self._runs.find(name)
         run_orders.check_deletable(self._runs, record)
-        if record.has_started and not record.told:
+        if record.stage in (Stage.COMPLETE, Stage.CUT_SHORT):
             raise Refusal(Reason.BUSY, "its devices are being told that it is over; try again")
-        if record.answers:
-            scheduler.change(record, answers=False)
+        if record.stage is Stage.ANSWERING:
+            scheduler.move(record, Stage.CLOSED)
         while self._slot.run and self._slot.run.name == record.name:
             await asyncio.sleep(0.02)
         outcome = run_orders.delete(self._state, actor, self._runs.find(name))

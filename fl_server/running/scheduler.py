@@ -20,7 +20,8 @@ from fedkeel.protocol import clocks
 from fedkeel.settings.config import Config
 from fedkeel.tensors.bundles import Arrays
 from fl_server.fleet import origins
-from fl_server.fleet.runs import RunRecord, Runs, State, ending, update
+from fl_server.fleet.runs import RunRecord, Runs, State, ending, move
+from fl_server.fleet.stages import ANSWERS, Stage
 from fl_server.monitoring.metrics import Metrics
 from fl_server.monitoring.trackers import Trackers
 from fl_server.running.slot import CutShort, OpenRun, Slot
@@ -75,8 +76,8 @@ class Scheduler:
     def counts(self) -> Counter[str]:
         return Counter(record.state for record in self.records)
 
-    def change(self, record: RunRecord, **changes: Any) -> RunRecord:
-        changed = update(self._latest(record) or record, **changes)
+    def move(self, record: RunRecord, stage: Stage, **changes: Any) -> RunRecord:
+        changed = move(self._latest(record) or record, stage, **changes)
         self.records = [changed if r.folder == record.folder else r for r in self.records]
         return changed
 
@@ -97,15 +98,14 @@ class Scheduler:
                 await asyncio.sleep(_LOOK_S)
             self._slot.is_idle, self._slot.cut_short, self._online = False, None, None
             for earlier in self.records:
-                if earlier.answers:
-                    self.change(earlier, answers=False)
-            now = clocks.now().timestamp()
-            record = self.change(self.queued[0], state=State.RUNNING, has_started=True, started=now)
+                if earlier.stage in ANSWERS:
+                    self.move(earlier, Stage.CLOSED)
+            record = self.move(self.queued[0], Stage.RUNNING, started=clocks.now().timestamp())
             log.info("run started", run=record.name)
 
     async def _serve(self, record: RunRecord) -> None:
         """Returns once the run has ended, its devices know, and it is no longer needed open."""
-        if record.state is State.RUNNING or record.answers:
+        if record.state is State.RUNNING or record.stage in ANSWERS:
             try:
                 await self._drive(record)
             except (OSError, StoreFailure):
@@ -117,17 +117,18 @@ class Scheduler:
                     log.exception("unexpected error", run=record.name)
                 self._give_up(record, _cause(error))
         latest = self._latest(record)
-        if latest and not latest.told:
+        if latest and latest.stage is Stage.CUT_SHORT:
             await self._tell_devices(latest)
 
     def _give_up(self, record: RunRecord, cause: str) -> None:
         latest = self._latest(record)
         if latest and latest.state is State.RUNNING:
-            self.change(record, state=State.FAILED, cause=cause, ended=clocks.now().timestamp())
+            now = clocks.now().timestamp()
+            self.move(record, Stage.CUT_SHORT, outcome=State.FAILED, cause=cause, ended=now)
             self._metrics.failed_runs.inc()
             log.error("run failed", run=record.name, why=cause)
-        elif latest:
-            self.change(record, answers=False)
+        elif latest and latest.stage in ANSWERS:
+            self.move(record, Stage.CUT_SHORT if latest.stage is Stage.COMPLETE else Stage.CLOSED)
             log.error("run no longer served", run=record.name, why=cause)
 
     def _prepare(self, record: RunRecord) -> tuple[Config, dict[str, Any], Arrays | None]:
@@ -194,17 +195,15 @@ class Scheduler:
             return False
         if record.state is State.RUNNING:
             if is_over:
-                state, now = ending(core, record.stop_ordered), clocks.now().timestamp()
-                self.change(record, state=state, ended=now, answers=True)
+                state = ending(core, stop_ordered=record.stage is Stage.STOPPING)
+                self.move(record, Stage.COMPLETE, outcome=state, ended=clocks.now().timestamp())
                 log.info(f"run {state}", run=record.name)
             elif cause := core.cannot_go_on:
                 raise _CannotGoOn(cause)
             return True
-        if not record.answers:
-            return False
-        if not record.told and run.driver.finished.is_set():
-            record = self.change(record, told=True)
-        return not (record.told and self.queued)
+        if record.stage is Stage.COMPLETE and run.driver.finished.is_set():
+            record = self.move(record, Stage.ANSWERING)
+        return record.stage is Stage.COMPLETE or (record.stage in ANSWERS and not self.queued)
 
     async def _tell_devices(self, record: RunRecord) -> None:
         """Has the devices of a run that was cut short hear so, if they call in time."""
@@ -218,5 +217,5 @@ class Scheduler:
             deadline = time.monotonic() + 2 * cut_short.lease_s
             while cut_short.untold and time.monotonic() < deadline:
                 await asyncio.sleep(_LOOK_S)
-        if self._latest(record):
-            self.change(record, told=True)
+        if (latest := self._latest(record)) and latest.stage is Stage.CUT_SHORT:
+            self.move(record, Stage.CLOSED)
