@@ -101,28 +101,9 @@ class Admin(AdminServiceServicer):
             await context.write(pb.FetchBackupResponse(holds=holds, left_out=left_out))
 
     async def Control(self, request: pb.ControlRequest, context: Context) -> pb.ControlResponse:
-        command, orders = _COMMANDS.get(request.order, "unknown"), self._orders
+        command = _COMMANDS.get(request.order, "unknown")
         async with self._gate.ordering(context, command, request.client or request.run) as actor:
-            match command:
-                case "pause":
-                    outcome = await orders.pause(actor)
-                case "resume":
-                    outcome = await orders.resume(actor)
-                case "stop":
-                    now = request.order == pb.ORDER_STOP_NOW
-                    outcome = await orders.stop(actor, request.run or None, now)
-                case "rollback":
-                    outcome = await orders.roll_back(actor, request.round)
-                case "block":
-                    outcome = await orders.block(actor, request.client)
-                case "unblock":
-                    outcome = await orders.unblock(actor, request.client)
-                case "forget":
-                    outcome = await orders.forget(actor, request.client)
-                case "delete":
-                    outcome = await orders.delete(actor, request.run)
-                case _:
-                    raise invalid("that order is not known")
+            outcome = await self._orders.follow(actor, command, request)
             name = pb.Order.Name(request.order)
             log.info("order followed", order=name, outcome=outcome, by=actor.name)
         return pb.ControlResponse(outcome=outcome)

@@ -9,6 +9,7 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from fedkeel.process.disk import reading_json, write_json
+from fl_server.fleet import audit
 from fl_server.storage.ledger import Ledger
 from fl_server.store import store_of
 
@@ -25,6 +26,16 @@ class Device:
 
 
 _READER = TypeAdapter(dict[str, Device])
+
+# What each order changes in a device's record, and what the operator is told.
+_ORDERS = {
+    "block": ({"blocked": True}, "Blocked {!r}."),
+    "unblock": ({"blocked": False}, "{!r} can be drawn again."),
+    "forget": (
+        {"retired": True},
+        "Forgot {!r}. Unless it is revoked, it joins as a new device if it comes back.",
+    ),
+}
 
 
 class Devices:
@@ -52,6 +63,14 @@ class Devices:
     @property
     def blocked(self) -> set[str]:
         return {name for name, device in self.known.items() if device.blocked}
+
+    def follow(self, actor: audit.Actor, order: str, name: str) -> str:
+        """Logs and stores an order for a device, and returns a sentence for the operator."""
+        changes, outcome = _ORDERS[order]
+        audit.record(self._path.parent, actor, order, name)
+        vars(self[name]).update(changes)
+        self.save()
+        return outcome.format(name)
 
     def save(self) -> None:
         devices = {name: vars(device) for name, device in self.known.items()}

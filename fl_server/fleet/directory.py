@@ -102,7 +102,3 @@ def pick(rows: list[Row], name: str) -> Row:
     guess = nearest(name[:100], by_name)
     cure = f"did you mean {guess!r}?" if guess else "`fedkeel clients` lists those that are"
     raise UserError(f"no client called {name!r:.80} is known; {cure}")
-
-
-def describe_forgetting(name: str) -> str:
-    return f"Forgot {name!r}. Unless it is revoked, it joins as a new device if it comes back."

@@ -46,8 +46,11 @@ def to_stop(runs: Runs, name: str | None) -> RunRecord:
     return record
 
 
-def stop_at_once(state: Path, actor: audit.Actor, record: RunRecord) -> str:
-    """Ends a run as it stands, and returns a sentence for the operator."""
+def stop(state: Path, actor: audit.Actor, name: str | None, now: bool) -> str | None:
+    """Ends a queued run or, with `now`, any. Returns None if it must first close its open round."""
+    record = to_stop(Runs(state), name)
+    if record.has_started and not now:
+        return None
     audit.record(state, actor, "stop", record.name)
     stage, when = (
         (Stage.CUT_SHORT, "") if record.has_started else (Stage.CANCELLED, " before it started")
@@ -56,7 +59,9 @@ def stop_at_once(state: Path, actor: audit.Actor, record: RunRecord) -> str:
     return f"Stopped {record.name!r}{when}."
 
 
-def check_deletable(runs: Runs, record: RunRecord) -> None:
+def to_delete(runs: Runs, name: str) -> RunRecord:
+    """Returns the named run, unless it is still needed."""
+    record = runs.find(name)
     if record.state is State.RUNNING:
         raise UserError(f"run {record.name!r} is running; stop it first")
     for other in runs.all():
@@ -66,12 +71,12 @@ def check_deletable(runs: Runs, record: RunRecord) -> None:
                 f"run {other.name!r} is to start from {record.name!r}; delete that one first, "
                 "or wait until it has started"
             )
+    return record
 
 
-def delete(state: Path, actor: audit.Actor, record: RunRecord) -> str:
+def delete(state: Path, actor: audit.Actor, name: str) -> str:
     """Takes a run out of the list. `Runs.purge` then frees its space."""
-    runs = Runs(state)
-    check_deletable(runs, record)
+    record = to_delete(runs := Runs(state), name)
     audit.record(state, actor, "delete", record.name)
     runs.delete(record)
     return f"Deleted {record.name!r}, with its history and models."

@@ -18,7 +18,7 @@ from fl_server.fleet.backups import restore as restore
 from fl_server.fleet.devices import DEVICES, Devices
 from fl_server.fleet.run_copies import unpack_run as unpack_run
 from fl_server.fleet.runs import FIRST as FIRST
-from fl_server.fleet.runs import RECORD, Runs, State, read_record
+from fl_server.fleet.runs import RECORD, Runs, read_record
 from fl_server.fleet.submissions import Submission
 from fl_server.identity.admin_token import ADMIN
 from fl_server.identity.admin_token import USER_KEY as USER_KEY
@@ -160,29 +160,22 @@ class Folder:
             return f"{submission.queue()} No server is running; start one without --config."
 
     def stop(self, name: str | None, now: bool) -> str | None:
-        """Stops a queued run or, with `now`, any. Returns None if that takes a running server."""
+        """Returns None if the stop takes a running server."""
         if not self.has_records:
             return None
         with self._locked():
-            record = run_orders.to_stop(self._runs, name)
-            if record.state is State.RUNNING and not now:
-                return None
-            return run_orders.stop_at_once(self.state, self._user, record)
+            return run_orders.stop(self.state, self._user, name, now)
 
     def delete(self, name: str) -> str:
         with self._locked():
-            outcome = run_orders.delete(self.state, self._user, self._runs.find(name))
+            outcome = run_orders.delete(self.state, self._user, name)
             self._runs.purge()
             return outcome
 
     def forget(self, name: str) -> str:
         with self._locked():
             self.clients(name)
-            devices = Devices(self.state)
-            audit.record(self.state, self._user, "forget", name)
-            devices[name].retired = True
-            devices.save()
-            return directory.describe_forgetting(name)
+            return Devices(self.state).follow(self._user, "forget", name)
 
     def roll_back(self, number: int) -> str:
         with self._locked():

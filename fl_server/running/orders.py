@@ -19,7 +19,7 @@ from fl_server.core.federation import Federation
 from fl_server.core.records import Standing
 from fl_server.fleet import audit, directory, run_orders
 from fl_server.fleet.audit import Actor
-from fl_server.fleet.runs import FIRST, Runs, State
+from fl_server.fleet.runs import FIRST, Runs
 from fl_server.fleet.stages import MOVES, Stage
 from fl_server.running.scheduler import Scheduler
 from fl_server.running.slot import OpenRun, Slot
@@ -46,6 +46,24 @@ class Orders:
         if self._scheduler is None:
             raise invalid("this server runs only its --config; restart it without that flag")
         return self._scheduler
+
+    async def follow(self, actor: Actor, order: str, request: pb.ControlRequest) -> str:
+        """`order` is the name of the request's command."""
+        match order:
+            case "pause":
+                return await self._give(actor, order, Control.pause)
+            case "resume":
+                return await self._give(actor, order, Control.resume, stage=Stage.RUNNING)
+            case "stop":
+                now = request.order == pb.ORDER_STOP_NOW
+                return await self._stop(actor, request.run or None, now)
+            case "rollback":
+                return await self._roll_back(actor, request.round)
+            case "delete":
+                return await self._delete(actor, request.run)
+            case "block" | "unblock" | "forget":
+                return await self._for_device(actor, order, request.client)
+        raise invalid("that order is not known")
 
     # Orders for the run.
 
@@ -77,13 +95,7 @@ class Orders:
 
         return await run.driver.step(event)
 
-    async def pause(self, actor: Actor) -> str:
-        return await self._give(actor, "pause", Control.pause)
-
-    async def resume(self, actor: Actor) -> str:
-        return await self._give(actor, "resume", Control.resume, stage=Stage.RUNNING)
-
-    async def roll_back(self, actor: Actor, number: int) -> str:
+    async def _roll_back(self, actor: Actor, number: int) -> str:
         """Refuses a rollback to a damaged model, which would end the run."""
         driver = self._running().driver
         version = await driver.step(lambda core: core.control.earlier(number))
@@ -96,32 +108,28 @@ class Orders:
             actor, "rollback", lambda control: control.roll_back(number), f"to round {number}"
         )
 
-    async def stop(self, actor: Actor, name: str | None, now: bool) -> str:
+    async def _stop(self, actor: Actor, name: str | None, now: bool) -> str:
         """Ends a run after its open round or, if it has none or with `now`, at once."""
         if now or self._scheduler:
             scheduler = self.standing_server()
-            record = run_orders.to_stop(self._runs, name)
-            if record.state is State.RUNNING and not now:
-                now = not self._running().driver.core.state.run.started
-            if now or record.state is State.QUEUED:
-                outcome = run_orders.stop_at_once(self._state, actor, record)
+            awaits_roster = self._slot.run and not self._slot.run.driver.core.state.run.started
+            if outcome := run_orders.stop(self._state, actor, name, now or bool(awaits_roster)):
                 scheduler.refresh()
                 return outcome
         elif name not in (None, FIRST):
             raise invalid(f"no run is called {name!r:.80}; this server has only {FIRST!r}")
         return await self._give(actor, "stop", Control.stop, stage=Stage.STOPPING)
 
-    async def delete(self, actor: Actor, name: str) -> str:
+    async def _delete(self, actor: Actor, name: str) -> str:
         scheduler = self.standing_server()
-        record = self._runs.find(name)
-        run_orders.check_deletable(self._runs, record)
+        record = run_orders.to_delete(self._runs, name)
         if record.stage in (Stage.COMPLETE, Stage.CUT_SHORT):
             raise Refusal(Reason.BUSY, "its devices are being told that it is over; try again")
         if record.stage is Stage.ANSWERING:
             scheduler.move(record, Stage.CLOSED)
         while self._slot.run and self._slot.run.name == record.name:
             await asyncio.sleep(0.02)
-        outcome = run_orders.delete(self._state, actor, self._runs.find(name))
+        outcome = run_orders.delete(self._state, actor, name)
         scheduler.refresh()
         await asyncio.to_thread(self._runs.purge)
         return outcome
@@ -145,56 +153,27 @@ class Orders:
         known, waiting = dict(self._slot.presence.devices.known), self._slot.waiting_devices()
         return await asyncio.to_thread(directory.listing, self._state, in_run, known, waiting)
 
-    async def _for_device(
-        self,
-        actor: Actor,
-        order: str,
-        name: str,
-        in_core: Callable[[Control], str],
-        between_runs: str,
-        **changes: bool,
-    ) -> str:
+    async def _for_device(self, actor: Actor, order: str, name: str) -> str:
         """Changes a device's record, and gives the order to the run too if one is running."""
         presence = self._slot.presence
         if name not in presence.devices.known:
             directory.pick(await self.devices(), name)
 
-        def store(outcome: str) -> str:
-            audit.record(self._state, actor, order, name)
-            vars(presence.devices[name]).update(changes)
+        def store() -> str:
+            outcome = presence.devices.follow(actor, order, name)
             if presence.devices[name].retired:
                 presence.mismatches.drop(name)
-            presence.save()
             return outcome
 
-        if run := self._slot.running:
-            return await run.driver.step(lambda core: store(in_core(core.control)))
-        return store(between_runs)  # The next run is opened with the records as they are then.
+        def event(core: Federation) -> str:
+            in_run: str = getattr(core.control, order)(name, enrolled=True)
+            if order == "forget" and name in presence.devices.blocked:  # It is still, on return.
+                core.control.block(name, enrolled=True)
+            in_fleet = store()
+            return in_fleet if order == "forget" else in_run
 
-    async def block(self, actor: Actor, name: str) -> str:
-        def in_core(control: Control) -> str:
-            return control.block(name, enrolled=True)
-
-        outcome = f"Blocked {name!r}."
-        return await self._for_device(actor, "block", name, in_core, outcome, blocked=True)
-
-    async def unblock(self, actor: Actor, name: str) -> str:
-        def in_core(control: Control) -> str:
-            return control.unblock(name, enrolled=True)
-
-        outcome = f"{name!r} can be drawn again."
-        return await self._for_device(actor, "unblock", name, in_core, outcome, blocked=False)
-
-    async def forget(self, actor: Actor, name: str) -> str:
-        outcome = directory.describe_forgetting(name)
-
-        def in_core(control: Control) -> str:
-            control.forget(name, enrolled=True)
-            if name in self._slot.presence.devices.blocked:  # It stays so if it comes back.
-                control.block(name, enrolled=True)
-            return outcome
-
-        return await self._for_device(actor, "forget", name, in_core, outcome, retired=True)
+        run = self._slot.running  # If none is, the next is opened with the records as they are.
+        return await run.driver.step(event) if run else store()
 
     async def watch_absences(self, forget_after_s: float | None) -> None:
         """Stores when devices were heard, and forgets the long-absent, until it is cancelled."""
@@ -203,7 +182,7 @@ class Orders:
             await asyncio.sleep(_LOOK_S)
             for name in presence.absent(forget_after_s) if forget_after_s else ():
                 with suppress(Refusal):  # The run needs it for now, so this is tried again.
-                    await self.forget(audit.SERVER, name)
+                    await self._for_device(audit.SERVER, "forget", name)
                     log.info("client forgotten after a long absence", client=name)
             if presence.devices.is_stored and presence.is_save_due:
                 presence.save()
