@@ -38,7 +38,7 @@ from fl_server.api.operators import CertificateGate, TokenGate
 from fl_server.api.rate_limits import connection_limits
 from fl_server.api.routing import Router
 from fl_server.fleet.devices import Devices
-from fl_server.fleet.runs import FIRST, RECORD, Runs
+from fl_server.fleet.runs import RECORD, Runs
 from fl_server.fleet.submissions import check_model_is_described
 from fl_server.identity.authority import Authority
 from fl_server.identity.revocations import Revocations
@@ -48,7 +48,7 @@ from fl_server.monitoring.trackers import Trackers
 from fl_server.running.orders import Orders
 from fl_server.running.overview import Overview
 from fl_server.running.presence import Presence
-from fl_server.running.scheduler import Scheduler
+from fl_server.running.scheduler import OnlyRun, Prepared, Scheduler
 from fl_server.running.slot import Slot
 from fl_server.storage.first_weights import is_safetensors, read_first_weights
 from fl_server.storage.ledger import Ledger
@@ -82,6 +82,10 @@ class Options:
     trusts_names: bool = False  # Even under TLS, a caller is whichever client it says it is.
     trackers: Trackers = field(default_factory=Trackers)
     converted_weights: Path | None = None  # The tensors of `model.weights`, as safetensors.
+
+
+def _prepare(config: Config, options: Options) -> Prepared:
+    return config, stored_settings(config), _first_weights(config, options)
 
 
 def _first_weights(config: Config, options: Options) -> Arrays | None:
@@ -121,10 +125,13 @@ async def serve(config: Config | None, options: Options) -> None:
 
     with ExitStack() as stack:
         stack.enter_context(claim(state) if config else await _claim_when_free(state))
+        only = None
         if config:
             Runs(state).hand_back()
             config = with_stored_defaults(state, config)
             check_resume(state, config)
+            on_over = (lambda: None) if options.stay else stopped.set
+            only = OnlyRun(partial(_prepare, config, options), on_over)
         elif not store_of(state).exists() and not (state / RECORD).exists():
             check_unused(state)
         certifies_names = bool(credentials) and not options.trusts_names
@@ -138,21 +145,12 @@ async def serve(config: Config | None, options: Options) -> None:
         if options.metrics:
             metrics.registry.serve(options.metrics)
 
-        slot, ends = Slot(presence, metrics, certifies_names), [stopped]
+        slot = Slot(presence, metrics, certifies_names)
         if config is None or options.forget_after_s:
             presence.save()
         if config:
             (state / RECORD).unlink(missing_ok=True)  # From now on its ledger tells its state.
-            scheduler, settings = None, stored_settings(config)
-            stack.enter_context(options.trackers.following(state, state.resolve().name))
-            run = stack.enter_context(
-                slot.opened(FIRST, state, config, settings, _first_weights(config, options))
-            )
-            drive = run.driver.run
-            ends += [] if options.stay else [run.driver.finished]
-        else:
-            scheduler = Scheduler(state, slot, metrics, options.trackers)
-            drive = scheduler.run
+        scheduler = Scheduler(state, slot, metrics, options.trackers, only)
         orders = Orders(state, slot, scheduler)
         overview = Overview(slot, scheduler, _expiries(credentials))
         metrics.registry.register(Gauges(state, overview.gauges))
@@ -169,9 +167,8 @@ async def serve(config: Config | None, options: Options) -> None:
         add_AdminServiceServicer_to_server(local_admin, administration.server)
         stack.enter_context(gate.announced(administration.address))
         watch = partial(orders.watch_absences, options.forget_after_s)
-        await _run(
-            slot, [drive, watch, collect_garbage_seldom], listeners, ends, options.on_listening
-        )
+        work = scheduler.run, watch, collect_garbage_seldom
+        await _run(slot, work, listeners, scheduler.ready, stopped, options.on_listening)
         if presence.devices.is_stored:
             presence.save()
     log.info("stopped")
@@ -207,39 +204,46 @@ async def _run(
     slot: Slot,
     work: Sequence[Callable[[], Coroutine[Any, Any, None]]],
     listeners: "list[_Listener]",
-    ends: list[asyncio.Event],
+    ready: asyncio.Event,
+    stopped: asyncio.Event,
     on_listening: Callable[[Address], None] | None,
 ) -> None:
-    """Starts the listeners and the `work`, and stops them once any of `ends` is set."""
+    """Starts the `work`, then the listeners once it is `ready`, and ends both once `stopped`."""
     health = health_checks.HealthServicer()
-    for listener in listeners:
-        add_HealthServicer_to_server(health, listener.server)
-        await listener.server.start()
     fleet, _, *probes = listeners
-    for probe in probes:
-        log.info("serving health checks", address=str(probe.address))
-    of_run = {}
-    if slot.run:
-        committed = max(slot.run.driver.core.state.run.version, 0)
-        of_run = {"federation": slot.run.federation, "committed": committed}
-    log.info("listening", address=str(fleet.address), tls=fleet.secure, **of_run)
-    if on_listening:
-        on_listening(fleet.address)
     working = [asyncio.create_task(each()) for each in work]
-    waits = [asyncio.create_task(end.wait()) for end in ends]
+    is_ready, is_stopped = (asyncio.create_task(event.wait()) for event in (ready, stopped))
     try:
-        await asyncio.wait([*working, *waits], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([*working, is_ready], return_when=asyncio.FIRST_COMPLETED)
+        _raise_any_error(working)
+        for listener in listeners:
+            add_HealthServicer_to_server(health, listener.server)
+            await listener.server.start()
+        for probe in probes:
+            log.info("serving health checks", address=str(probe.address))
+        of_run = {}
+        if slot.run:
+            committed = max(slot.run.driver.core.state.run.version, 0)
+            of_run = {"federation": slot.run.federation, "committed": committed}
+        log.info("listening", address=str(fleet.address), tls=fleet.secure, **of_run)
+        if on_listening:
+            on_listening(fleet.address)
+        await asyncio.wait([*working, is_stopped], return_when=asyncio.FIRST_COMPLETED)
         await health.enter_graceful_shutdown()
         if slot.run:
             slot.run.driver.wakers.wake_all()
         await asyncio.gather(*(listener.server.stop(GRACE_S) for listener in listeners))
-        for task in working:
-            if task.done():
-                task.result()
+        _raise_any_error(working)
     finally:
-        for unfinished in (*working, *waits):
+        for unfinished in (*working, is_ready, is_stopped):
             unfinished.cancel()
         await asyncio.wait(working)
+
+
+def _raise_any_error(tasks: Sequence[asyncio.Task[None]]) -> None:
+    for task in tasks:
+        if task.done():
+            task.result()
 
 
 def _expiries(credentials: Credentials | None) -> dict[str, float]:

@@ -7,7 +7,7 @@ from fedkeel.errors import UserError
 from fedkeel.protocol import clocks
 from fedkeel.v1 import admin_pb2 as pb
 from fl_server.fleet import audit, origins
-from fl_server.fleet.runs import RunRecord, Runs, State, move
+from fl_server.fleet.runs import RunRecord, Runs, State, write_record
 from fl_server.fleet.stages import Stage
 from fl_server.storage.ledger import Ledger
 
@@ -55,7 +55,7 @@ def stop(state: Path, actor: audit.Actor, name: str | None, now: bool) -> str | 
     stage, when = (
         (Stage.CUT_SHORT, "") if record.has_started else (Stage.CANCELLED, " before it started")
     )
-    move(record, stage, outcome=State.STOPPED, ended=clocks.now().timestamp())
+    write_record(record.moved(stage, outcome=State.STOPPED, ended=clocks.now().timestamp()))
     return f"Stopped {record.name!r}{when}."
 
 

@@ -87,6 +87,11 @@ class RunRecord:
         source = f"the settings of run {self.name!r}"
         return self._with_weights(validate(self.settings, source))
 
+    def moved(self, stage: Stage, **changes: Any) -> "RunRecord":
+        """Returns this record at its next stage, with any other changes."""
+        assert stage in MOVES[self.stage], f"a run cannot go from {self.stage} to {stage}"
+        return replace(self, stage=stage, **changes)
+
     def resolved(self, config: Config) -> "RunRecord":
         """Returns this record with the settings of `config`, and the defaults that it has now."""
         return replace(self, settings=resolved_settings(self._with_weights(config)))
@@ -139,13 +144,6 @@ def _migrated(stored: dict[str, Any]) -> RunRecord:
     except UserError:  # A method may be missing here. `config` says so, where that matters.
         return record
     return record.resolved(with_earlier_defaults(record._with_weights(config), defaults))
-
-
-def move(record: RunRecord, stage: Stage, **changes: Any) -> RunRecord:
-    """Stores a record at its next stage, with any other changes, and returns it."""
-    assert stage in MOVES[record.stage], f"a run cannot go from {record.stage} to {stage}"
-    write_record(changed := replace(record, stage=stage, **changes))
-    return changed
 
 
 def ending(core: Federation, stop_ordered: bool) -> State:
@@ -247,7 +245,7 @@ class Runs:
     def delete(self, record: RunRecord) -> None:
         """Takes a run out of the list, durably. `purge` then frees its space."""
         if record.folder == self._state:
-            move(record, Stage.DELETED)
+            write_record(record.moved(Stage.DELETED))
         else:
             record.folder.rename(self._folder / f".deleted-{record.folder.name}")
             sync_folder(self._folder)

@@ -29,21 +29,17 @@ log = structlog.get_logger()
 _LOOK_S = 1
 
 
-def _changing() -> Refusal:
-    return Refusal(Reason.BUSY, "the server is opening or closing a run; try again")
-
-
 class Orders:
-    """Each order returns a sentence for the operator. `scheduler` is None under --config."""
+    """Each order returns a sentence for the operator."""
 
-    def __init__(self, state: Path, slot: Slot, scheduler: Scheduler | None) -> None:
+    def __init__(self, state: Path, slot: Slot, scheduler: Scheduler) -> None:
         self._state = state
         self._slot = slot
         self._scheduler = scheduler
         self._runs = Runs(state)
 
     def standing_server(self) -> Scheduler:
-        if self._scheduler is None:
+        if self._scheduler.only:
             raise invalid("this server runs only its --config; restart it without that flag")
         return self._scheduler
 
@@ -68,12 +64,11 @@ class Orders:
     # Orders for the run.
 
     def _running(self) -> OpenRun:
-        if self._scheduler:
-            last = self._scheduler.last
-            if last is None or last.has_ended:
-                raise invalid("no run is running; `fedkeel runs` lists them")
+        last = self._scheduler.last
+        if last is None or (last.has_ended and not self._scheduler.only):  # Its core says more.
+            raise invalid("no run is running; `fedkeel runs` lists them")
         if self._slot.run is None:
-            raise _changing()
+            raise Refusal(Reason.BUSY, "the server is opening or closing a run; try again")
         return self._slot.run
 
     async def _give(
@@ -89,7 +84,7 @@ class Orders:
         def event(core: Federation) -> str:
             outcome = order(core.control)
             audit.record(self._state, actor, name, f"{run.name} {detail}".strip())
-            if scheduler and scheduler.last and stage in MOVES[scheduler.last.stage]:
+            if scheduler.last and stage in MOVES[scheduler.last.stage]:
                 scheduler.move(scheduler.last, stage)
             return outcome
 
@@ -110,7 +105,7 @@ class Orders:
 
     async def _stop(self, actor: Actor, name: str | None, now: bool) -> str:
         """Ends a run after its open round or, if it has none or with `now`, at once."""
-        if now or self._scheduler:
+        if now or not self._scheduler.only:
             scheduler = self.standing_server()
             awaits_roster = self._slot.run and not self._slot.run.driver.core.state.run.started
             if outcome := run_orders.stop(self._state, actor, name, now or bool(awaits_roster)):

@@ -16,16 +16,16 @@ from fl_server.running.slot import Slot
 
 
 class Overview:
-    """`scheduler` is None under --config. `expiries` are those of the server's certificates."""
+    """`expiries` are those of the server's certificates."""
 
-    def __init__(self, slot: Slot, scheduler: Scheduler | None, expiries: dict[str, float]) -> None:
+    def __init__(self, slot: Slot, scheduler: Scheduler, expiries: dict[str, float]) -> None:
         self._slot = slot
         self._scheduler = scheduler
         self._expiries = expiries
 
     def _standings_between_runs(self) -> dict[str, int] | None:
         """Counts the fleet's devices, unless a run has its own clients to count."""
-        if self._scheduler is None or self._slot.running:
+        if self._slot.running:
             return None
         online = self._slot.waiting_devices()
         if run := self._slot.run:
@@ -37,12 +37,11 @@ class Overview:
         return {standing: counts[standing] for standing in Standing}
 
     async def status(self) -> pb.StatusResponse:
-        status, scheduler = pb.StatusResponse(phase=IDLE), self._scheduler
-        last = scheduler.last if scheduler else None
+        status, last = pb.StatusResponse(phase=IDLE), self._scheduler.last
         if run := self._slot.run:
             federation = run.federation
             status = await run.driver.step(lambda core: fleet_view.status(core, federation))
-        elif scheduler is None or (last and not last.has_ended):
+        elif last and not last.has_ended:
             raise NoOpenRun("the server is opening a run")
         if counts := self._standings_between_runs():
             status.clients.clear()
@@ -51,16 +50,12 @@ class Overview:
         status.unfit.update(mismatched[: fleet_view.LISTED - len(status.unfit)])
         if last:
             status.run, status.run_state, status.run_cause = last.name, last.state, last.cause
-        if scheduler:
-            status.queued.extend(record.name for record in scheduler.queued[: fleet_view.LISTED])
+        status.queued.extend(record.name for record in self._scheduler.queued[: fleet_view.LISTED])
         return status
 
     async def gauges(self) -> list[GaugeMetricFamily]:
         counts, running = self._standings_between_runs(), self._slot.running
-        if self._scheduler:
-            runs = self._scheduler.counts()
-        else:
-            runs = Counter([State.RUNNING if running else State.FINISHED])
+        runs = Counter(record.state for record in self._scheduler.records)
         of_server = gauges.of_server(
             {state: runs[state] for state in State},
             (running.name, running.federation) if running else None,

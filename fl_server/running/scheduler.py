@@ -1,4 +1,4 @@
-"""A standing server's queue. It runs one run at a time, and records how each ends.
+"""A server's queue. It runs one run at a time, and records how each ends.
 
 A run's record says `running` before its ledger is made, and says how it ended before the next
 run's says `running`. So after a kill the server resumes the same run, and never starts one twice.
@@ -6,11 +6,10 @@ run's says `running`. So after a kill the server resumes the same run, and never
 
 import asyncio
 import time
-from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import structlog
 
@@ -20,7 +19,7 @@ from fedkeel.protocol import clocks
 from fedkeel.settings.config import Config
 from fedkeel.tensors.bundles import Arrays
 from fl_server.fleet import origins
-from fl_server.fleet.runs import RunRecord, Runs, State, ending, move
+from fl_server.fleet.runs import FIRST, RunRecord, Runs, State, ending, write_record
 from fl_server.fleet.stages import ANSWERS, Stage
 from fl_server.monitoring.metrics import Metrics
 from fl_server.monitoring.trackers import Trackers
@@ -35,6 +34,16 @@ log = structlog.get_logger()
 _LOOK_S = 0.05
 
 
+Prepared = tuple[Config, dict[str, Any], Arrays | None]
+
+
+class OnlyRun(NamedTuple):
+    """The run of --config. Only its ledger records it, and it never fails: the server exits."""
+
+    prepare: Callable[[], Prepared]
+    on_over: Callable[[], None]  # Called once its devices know.
+
+
 class _CannotGoOn(Exception):
     """The core has found that the run can never start or go on."""
 
@@ -44,21 +53,27 @@ def _cause(error: Exception) -> str:
     if isinstance(error, UserError):
         what, _, advice = str(error).rpartition("; ")
         return what if what and any(word in advice for word in ("start", "roll")) else str(error)
-    return method_errors.describe(error)
+    return str(error) if isinstance(error, _CannotGoOn) else method_errors.describe(error)
 
 
 class Scheduler:
     """Its records are small, and are written on the event loop so that no two writes overlap."""
 
-    def __init__(self, state: Path, slot: Slot, metrics: Metrics, trackers: Trackers) -> None:
+    def __init__(
+        self, state: Path, slot: Slot, metrics: Metrics, trackers: Trackers, only: OnlyRun | None
+    ) -> None:
         self._runs = Runs(state)
         self._slot = slot
         self._metrics = metrics
         self._trackers = trackers
-        self._runs.take_over()
-        self.records: list[RunRecord] = []  # Oldest first.
+        self.only = only
+        self.ready = asyncio.Event()  # Devices may dial in.
         self._online: set[str] | None = None  # The last run's clients when it was closed.
-        self.refresh()
+        self.records = [RunRecord(state, FIRST, {}, Stage.RUNNING)]  # Oldest first.
+        if not only:
+            self._runs.take_over()
+            self.refresh()
+            self.ready.set()
 
     def refresh(self) -> None:
         """Reads the records again. Call it after a run has been added, changed or deleted."""
@@ -73,11 +88,10 @@ class Scheduler:
     def queued(self) -> list[RunRecord]:
         return [record for record in self.records if record.state is State.QUEUED]
 
-    def counts(self) -> Counter[str]:
-        return Counter(record.state for record in self.records)
-
     def move(self, record: RunRecord, stage: Stage, **changes: Any) -> RunRecord:
-        changed = move(self._latest(record) or record, stage, **changes)
+        changed = (self._latest(record) or record).moved(stage, **changes)
+        if not self.only:
+            write_record(changed)
         self.records = [changed if r.folder == record.folder else r for r in self.records]
         return changed
 
@@ -108,12 +122,10 @@ class Scheduler:
         if record.state is State.RUNNING or record.stage in ANSWERS:
             try:
                 await self._drive(record)
-            except (OSError, StoreFailure):
-                raise  # The next run would fare no better, and this one can be resumed.
-            except _CannotGoOn as error:
-                self._give_up(record, str(error))
             except Exception as error:
-                if not isinstance(error, UserError):
+                if self.only or isinstance(error, OSError | StoreFailure):
+                    raise  # No next run would fare better, and this one can be resumed.
+                if not isinstance(error, UserError | _CannotGoOn):
                     log.exception("unexpected error", run=record.name)
                 self._give_up(record, _cause(error))
         latest = self._latest(record)
@@ -131,8 +143,10 @@ class Scheduler:
             self.move(record, Stage.CUT_SHORT if latest.stage is Stage.COMPLETE else Stage.CLOSED)
             log.error("run no longer served", run=record.name, why=cause)
 
-    def _prepare(self, record: RunRecord) -> tuple[Config, dict[str, Any], Arrays | None]:
+    def _prepare(self, record: RunRecord) -> Prepared:
         """Returns a run's settings, those for its ledger, and any first weights that it needs."""
+        if self.only:
+            return self.only.prepare()
         config = record.config()
         with Ledger.reading(record.store) as ledger:
             if ledger and (ledger.run().version >= 0 or ledger.run().stock):
@@ -146,7 +160,9 @@ class Scheduler:
         opening = self._slot.opened(
             record.name, record.folder, *await asyncio.to_thread(self._prepare, record)
         )
-        with opening as run:
+        # A cancellation is held back, since a ledger is folded into one file only after no error.
+        with opening as run, suppress(asyncio.CancelledError):
+            self.ready.set()
             driving = asyncio.create_task(run.driver.run())
 
             async def goes_on() -> bool:
@@ -162,10 +178,12 @@ class Scheduler:
                             pass
                 while await goes_on():
                     pass
+                return
             finally:
                 self._online = set(run.driver.core.fleet.online)
                 driving.cancel()
                 await asyncio.wait([driving])
+        raise asyncio.CancelledError
 
     def _is_running(self, record: RunRecord) -> bool:
         latest = self._latest(record)
@@ -174,7 +192,8 @@ class Scheduler:
     @asynccontextmanager
     async def _tracking(self, record: RunRecord) -> AsyncIterator[None]:
         """Tracks a run during the block. The wait for the last send is kept off the event loop."""
-        following = self._trackers.following(record.folder, record.name)
+        name = record.folder.resolve().name if self.only else record.name
+        following = self._trackers.following(record.folder, name)
         following.__enter__()
         try:
             yield
@@ -198,11 +217,13 @@ class Scheduler:
                 state = ending(core, stop_ordered=record.stage is Stage.STOPPING)
                 self.move(record, Stage.COMPLETE, outcome=state, ended=clocks.now().timestamp())
                 log.info(f"run {state}", run=record.name)
-            elif cause := core.cannot_go_on:
+            elif not self.only and (cause := core.cannot_go_on):
                 raise _CannotGoOn(cause)
             return True
         if record.stage is Stage.COMPLETE and run.driver.finished.is_set():
             record = self.move(record, Stage.ANSWERING)
+            if self.only:
+                self.only.on_over()
         return record.stage is Stage.COMPLETE or (record.stage in ANSWERS and not self.queued)
 
     async def _tell_devices(self, record: RunRecord) -> None:

@@ -242,7 +242,7 @@ class StatusResponse(google.protobuf.message.Message):
     aggregation_error: builtins.str
     """Why the last of those failed."""
     run: builtins.str
-    """On a standing server, the name of the run that started last."""
+    """The name of the run that started last."""
     run_state: builtins.str
     """That run's state, as in ListRunsResponse."""
     run_cause: builtins.str

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from fedkeel.errors import UserError
-from fl_server.fleet.runs import RECORD, RunRecord, move, read_record, write_record
+from fl_server.fleet.runs import RECORD, RunRecord, read_record, write_record
 from fl_server.fleet.stages import Stage
 
 FLAGS = ("has_started", "stop_ordered", "answers", "told", "deleted")
@@ -40,7 +40,6 @@ def test_a_record_with_no_stage_is_not_queued_again(tmp_path):
         read_record(tmp_path)
 
 
-def test_a_move_outside_the_table_stores_nothing(tmp_path):
+def test_a_move_outside_the_table_is_not_made(tmp_path):
     with pytest.raises(AssertionError, match="from closed to running"):
-        move(RunRecord(tmp_path, "a", {}, Stage.CLOSED), Stage.RUNNING)
-    assert not (tmp_path / RECORD).exists()
+        RunRecord(tmp_path, "a", {}, Stage.CLOSED).moved(Stage.RUNNING)
