@@ -18,7 +18,7 @@ from grpc_health.v1.health_pb2_grpc import add_HealthServicer_to_server
 
 from fedkeel.errors import UserError
 from fedkeel.process.address import Address
-from fedkeel.process.disk import claim
+from fedkeel.process.disk import InUse, claim
 from fedkeel.process.memory import collect_garbage_seldom, return_freed_memory
 from fedkeel.protocol import clocks, transport
 from fedkeel.protocol.credentials import Credentials, read_certificate
@@ -194,8 +194,8 @@ async def _claim_when_free(state: Path) -> ExitStack:
         try:
             stack.enter_context(claim(state))
             return stack
-        except UserError:
-            if time.monotonic() > deadline or not state.is_dir():
+        except InUse:
+            if time.monotonic() > deadline:
                 raise
         await asyncio.sleep(0.05)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from fedkeel.errors import Refusal, UserError
+from fedkeel.errors import Halted, Refusal
 from fedkeel.methods import errors as method_errors
 from fedkeel.settings.config import Config
 from fedkeel.tensors.blobs import DamagedBlob, Staged
@@ -81,7 +81,7 @@ class Stepper:
 
     def stop_if_given_up(self) -> None:
         if last := self.core.given_up:
-            raise UserError(
+            raise Halted(
                 f"the aggregation of round {last.round} failed {last.in_a_row} times in a row, "
                 f"last with {last.why}; fix the method, or roll back, and start again"
             )

@@ -13,6 +13,14 @@ class TaskError(UserError):
     """A task failure whose message quotes no data. Only such messages are sent to the server."""
 
 
+class Halted(UserError):
+    """A run cannot go on in this process. The last clause says how to start it again."""
+
+    @property
+    def cause(self) -> str:
+        return str(self).rpartition("; ")[0]
+
+
 class Reason(StrEnum):
     """Why the server refuses a call. proto/fedkeel/v1/refusal.proto documents each."""
 

@@ -11,13 +11,13 @@ from unicodedata import normalize
 from fedkeel.app import App
 from fedkeel.errors import UserError
 from fedkeel.process.address import Address
-from fedkeel.process.disk import drafting
+from fedkeel.process.disk import InUse, drafting
 from fl_lab.admin import submission
 from fl_lab.admin.messages import to_plain
 from fl_lab.admin.operator_file import OperatorFile
 from fl_lab.admin.remote import NotRunning, Remote, not_running
 from fl_lab.admin.targets import run_folder
-from fl_server.interface.operations import Folder, InUse, parse_duration
+from fl_server.interface.operations import Folder, parse_duration
 
 Place = str | os.PathLike[str]
 Record = dict[str, Any]

@@ -1,7 +1,7 @@
 """An operator's work on a server's state folder, without calling a server."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from pathlib import Path
 from typing import IO
@@ -36,10 +36,6 @@ def create_authority(state: Path, certificate_life: timedelta) -> None:
     Authority.create(state, certificate_life)
 
 
-class InUse(UserError):
-    """The folder is locked, as it is by a server that is starting."""
-
-
 def _is_servers(folder: Path) -> bool:
     files = AUTHORITY, DEVICES, ADMIN
     return store_of(folder).exists() or any((folder / name).exists() for name in files)
@@ -70,15 +66,9 @@ class Folder:
         """Whether a standing server has given it runs, or has taken over its one."""
         return bool(self._runs.submitted_folders()) or (self.state / RECORD).exists()
 
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
+    def _locked(self) -> AbstractContextManager[None]:
         self._check()
-        with ExitStack() as stack:
-            try:
-                stack.enter_context(claim(self.state))
-            except UserError as error:
-                raise InUse(str(error)) from None
-            yield
+        return claim(self.state)
 
     # Reading.
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import structlog
 
-from fedkeel.errors import Refusal, UserError
+from fedkeel.errors import Halted, Refusal, UserError
 from fedkeel.methods import errors as method_errors
 from fedkeel.protocol import clocks
 from fedkeel.settings.config import Config
@@ -44,16 +44,11 @@ class OnlyRun(NamedTuple):
     on_over: Callable[[], None]  # Called once its devices know.
 
 
-class _CannotGoOn(Exception):
-    """The core has found that the run can never start or go on."""
-
-
 def _cause(error: Exception) -> str:
-    """Returns why a run failed, without the advice on restarting a server that ends most errors."""
-    if isinstance(error, UserError):
-        what, _, advice = str(error).rpartition("; ")
-        return what if what and any(word in advice for word in ("start", "roll")) else str(error)
-    return str(error) if isinstance(error, _CannotGoOn) else method_errors.describe(error)
+    """Returns why a run failed, without advice on starting it again, which it never is."""
+    if isinstance(error, Halted):
+        return error.cause
+    return str(error) if isinstance(error, UserError) else method_errors.describe(error)
 
 
 class Scheduler:
@@ -125,7 +120,7 @@ class Scheduler:
             except Exception as error:
                 if self.only or isinstance(error, OSError | StoreFailure):
                     raise  # No next run would fare better, and this one can be resumed.
-                if not isinstance(error, UserError | _CannotGoOn):
+                if not isinstance(error, UserError):
                     log.exception("unexpected error", run=record.name)
                 self._give_up(record, _cause(error))
         latest = self._latest(record)
@@ -218,7 +213,7 @@ class Scheduler:
                 self.move(record, Stage.COMPLETE, outcome=state, ended=clocks.now().timestamp())
                 log.info(f"run {state}", run=record.name)
             elif not self.only and (cause := core.cannot_go_on):
-                raise _CannotGoOn(cause)
+                raise UserError(cause)
             return True
         if record.stage is Stage.COMPLETE and run.driver.finished.is_set():
             record = self.move(record, Stage.ANSWERING)

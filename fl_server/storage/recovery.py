@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from fedkeel.errors import Refusal, UserError
+from fedkeel.errors import Halted, Refusal, UserError
 from fedkeel.methods import errors as method_errors
 from fedkeel.settings.config_file import from_stored
 from fedkeel.tensors.blobs import DamagedBlob
@@ -51,12 +51,10 @@ def newest_lost(store: Store, state: RunState, digest: str | None) -> UserError:
     if digest is None:
         what = f"{store.place} has lost the record of round {number}"
     elif number < 0:
-        return UserError(
-            f"{store.blobs.place}/{digest} is missing or damaged; start the server again"
-        )
+        return Halted(f"{store.blobs.place}/{digest} is missing or damaged; start the server again")
     else:
         what = f"{store.blobs.place}/{digest} is missing or damaged, and round {number} needs it"
-    return UserError(f"{what}; {_remedy(store, state.versions.values(), number)}")
+    return Halted(f"{what}; {_remedy(store, state.versions.values(), number)}")
 
 
 def check_newest(store: Store, state: RunState, damaged: Collection[str] | None = None) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from fedkeel.errors import UserError
+from fedkeel.errors import Halted, UserError
 from fedkeel.methods.base import Method
 
 _MAX_TEXT = 300
@@ -33,7 +33,7 @@ def _places(error: BaseException) -> Iterator[tuple[str, bool]]:
 
 
 def _user_error(error: BaseException) -> UserError:
-    return UserError(f"a method raised {describe(error)}; fix it, and start again")
+    return Halted(f"a method raised {describe(error)}; fix it, and start again")
 
 
 @contextmanager

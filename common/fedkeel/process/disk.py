@@ -148,6 +148,10 @@ def reading_json(
         raise UserError(f"{path} {complaint}") from None
 
 
+class InUse(UserError):
+    """Another process has a folder's lock."""
+
+
 @contextmanager
 def claim(folder: Path) -> Iterator[None]:
     """Creates a folder if need be, and locks it against other processes during the block.
@@ -163,7 +167,7 @@ def claim(folder: Path) -> Iterator[None]:
     try:
         lock.acquire()
     except Timeout:
-        raise UserError(
+        raise InUse(
             f"{folder} is locked by another Fedkeel process; stop that one, or use another folder"
         ) from None
     try:

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from fedkeel.errors import UserError
+from fedkeel.errors import Halted
 from fedkeel.process.disk import make_folder, sync_folder
 from fl_server.store.folder import FolderBlobs
 from fl_server.store.interface import BlobStore, Fenced, Reader, Row, Store, Writer
@@ -43,7 +43,7 @@ class _Writer(Rows, Writer):
         except sqlite3.DatabaseError as error:
             if database.is_damage(error):
                 remedy = "start the server again, which repairs what it can"
-                raise UserError(f"{self._path}: {error}; {remedy}") from None
+                raise Halted(f"{self._path}: {error}; {remedy}") from None
             with database.explained(self._path):
                 raise
 

@@ -202,6 +202,7 @@ def test_a_run_that_cannot_start_or_go_on_fails_alone(daemons):
     standing.submit("sound")
     standing.fleet.wait("sound")
     assert "5 times in a row, last with ZeroDivisionError" in standing.run("faulty")["cause"]
+    assert "start again" not in standing.run("faulty")["cause"]
     assert "device ended" not in toys.output
     standing.submit("long", FOREVER)
     wait_until(lambda: standing.run("long")["round"])
