@@ -210,12 +210,13 @@ async def _run(
 ) -> None:
     """Starts the `work`, then the listeners once it is `ready`, and ends both once `stopped`."""
     health = health_checks.HealthServicer()
-    fleet, _, *probes = listeners
+    fleet, _administration, *probes = listeners
     working = [asyncio.create_task(each()) for each in work]
     is_ready, is_stopped = (asyncio.create_task(event.wait()) for event in (ready, stopped))
     try:
-        await asyncio.wait([*working, is_ready], return_when=asyncio.FIRST_COMPLETED)
-        _raise_any_error(working)
+        done, _ = await asyncio.wait([*working, is_ready], return_when=asyncio.FIRST_COMPLETED)
+        for ended in done:
+            ended.result()
         for listener in listeners:
             add_HealthServicer_to_server(health, listener.server)
             await listener.server.start()
@@ -233,17 +234,13 @@ async def _run(
         if slot.run:
             slot.run.driver.wakers.wake_all()
         await asyncio.gather(*(listener.server.stop(GRACE_S) for listener in listeners))
-        _raise_any_error(working)
+        for task in working:
+            if task.done():
+                task.result()
     finally:
         for unfinished in (*working, is_ready, is_stopped):
             unfinished.cancel()
         await asyncio.wait(working)
-
-
-def _raise_any_error(tasks: Sequence[asyncio.Task[None]]) -> None:
-    for task in tasks:
-        if task.done():
-            task.result()
 
 
 def _expiries(credentials: Credentials | None) -> dict[str, float]:

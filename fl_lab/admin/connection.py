@@ -15,9 +15,9 @@ from fedkeel.process.disk import InUse, drafting
 from fl_lab.admin import submission
 from fl_lab.admin.messages import to_plain
 from fl_lab.admin.operator_file import OperatorFile
-from fl_lab.admin.remote import NotRunning, Remote, not_running
+from fl_lab.admin.remote import Remote
 from fl_lab.admin.targets import run_folder
-from fl_server.interface.operations import Folder, parse_duration
+from fl_server.interface.operations import Folder, NotRunning, parse_duration
 
 Place = str | os.PathLike[str]
 Record = dict[str, Any]
@@ -49,23 +49,24 @@ class Connection:
         """What to use for work that needs no server if the folder is at hand."""
         return self._folder or self._remote
 
-    def _anywhere(
-        self, online: Callable[[Remote], Answer], offline: Callable[[Folder], Answer]
-    ) -> Answer:
+    def _anywhere(self, work: Callable[[Folder | Remote], Answer]) -> Answer:
         """Asks the server or, if none runs on the folder, does the work there."""
         deadline = time.monotonic() + _LOCKED_S
         while True:
             try:
-                return online(self._remote)
+                return work(self._remote)
             except NotRunning:
                 if self._folder is None:
                     raise
             try:
-                return offline(self._folder)
+                return work(self._folder)
             except InUse:
                 if time.monotonic() > deadline:
                     raise
             time.sleep(0.1)
+
+    def _order(self, order: str, client: str = "", number: int = 0, run: str = "") -> str:
+        return self._anywhere(lambda fleet: fleet.control(order, client, number, run))
 
     # Runs.
 
@@ -79,9 +80,7 @@ class Connection:
         """Queues a run. `overrides` are as for --set, and `start_from` is as for --from."""
         overrides = [overrides] if isinstance(overrides, str) else overrides
         run, weights = submission.read(Path(file), name, overrides, start_from)
-        return self._anywhere(
-            lambda server: server.submit(run, weights), lambda folder: folder.submit(run, weights)
-        )
+        return self._anywhere(lambda fleet: fleet.submit(run, weights))
 
     def runs(self) -> list[Record]:
         """Lists the runs, oldest first."""
@@ -117,38 +116,27 @@ class Connection:
 
     def pause(self) -> str:
         """Draws no client and closes no round, until `resume`."""
-        return self._remote.control("PAUSE")
+        return self._order("PAUSE")
 
     def resume(self) -> str:
         """Undoes a pause, or a stop that has not yet ended the run."""
-        return self._remote.control("RESUME")
+        return self._order("RESUME")
 
     def stop(self, run: str | None = None, now: bool = False) -> str:
         """Ends a run after its open round or, if it has none or with `now`, at once."""
         if run == "":
             raise UserError("--run is empty; name a run, or leave the flag out")
-        outcome = self._anywhere(
-            lambda server: server.control("STOP_NOW" if now else "STOP", run=run or ""),
-            lambda folder: folder.stop(run, now),
-        )
-        if outcome is None:
-            raise not_running(self._target)
-        return outcome
+        return self._order("STOP_NOW" if now else "STOP", run=run or "")
 
     def rollback(self, number: int) -> str:
         """Goes on from a kept round's model, which is committed as the next round."""
         if number < 0:
             raise UserError(f"{number} is no round; `status` lists those that are kept")
-        return self._anywhere(
-            lambda server: server.control("ROLL_BACK", number=number),
-            lambda folder: folder.roll_back(number),
-        )
+        return self._order("ROLL_BACK", number=number)
 
     def delete(self, run: str) -> str:
         """Deletes a run that is not running, with its history and models."""
-        return self._anywhere(
-            lambda server: server.control("DELETE", run=run), lambda folder: folder.delete(run)
-        )
+        return self._order("DELETE", run=run)
 
     # Results. `run` is by default the newest that has started.
 
@@ -212,10 +200,7 @@ class Connection:
 
     def clients(self, name: str = "") -> list[Record]:
         """Lists the devices that the fleet knows, or only the named one."""
-        rows = self._anywhere(
-            lambda server: server.clients(name), lambda folder: folder.clients(name)
-        )
-        return [to_plain(row) for row in rows]
+        return [to_plain(row) for row in self._anywhere(lambda fleet: fleet.clients(name))]
 
     def invite(self, *names: str, valid: str = "24h", uses: int | None = None) -> dict[str, str]:
         """Returns an invitation for each name. With `uses`, one that so many devices can share."""
@@ -230,17 +215,15 @@ class Connection:
 
     def block(self, name: str) -> str:
         """Gives a device no more tasks, in this run and in later ones."""
-        return self._remote.control("BLOCK", name)
+        return self._order("BLOCK", name)
 
     def unblock(self, name: str) -> str:
         """Lets a blocked or resting device take part again."""
-        return self._remote.control("UNBLOCK", name)
+        return self._order("UNBLOCK", name)
 
     def forget(self, name: str) -> str:
         """Retires a device, and frees its place."""
-        return self._anywhere(
-            lambda server: server.control("FORGET", name), lambda folder: folder.forget(name)
-        )
+        return self._order("FORGET", name)
 
     # Operators.
 

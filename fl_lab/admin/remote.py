@@ -15,22 +15,12 @@ from fedkeel.v1 import admin_pb2 as pb
 from fedkeel.v1.admin_pb2_grpc import AdminServiceStub
 from fl_lab.admin import operator_file
 from fl_server.interface import operations
-from fl_server.interface.operations import BackedUp, Revocation
+from fl_server.interface.operations import BackedUp, NotRunning, Revocation, not_running
 
 CALL_S = 60  # For a call that moves little. Pings notice when a longer one has lost its server.
 _BUSY_S = 120  # How long to keep calling a busy server.
 
 Answer = TypeVar("Answer")
-
-
-class NotRunning(UserError):
-    """No server answered."""
-
-
-def not_running(folder: Path) -> NotRunning:
-    return NotRunning(
-        f"no server is running on {folder} on this host; start it, or see `fedkeel history`"
-    )
 
 
 def _text(value: str) -> str:

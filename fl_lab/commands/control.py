@@ -30,7 +30,7 @@ def status(
 
     from fedkeel.v1.admin_pb2 import StatusResponse
     from fl_lab.admin import display
-    from fl_lab.admin.remote import NotRunning
+    from fl_server.interface.operations import NotRunning
 
     with connected(folder) as fleet:
         now = fleet.status()

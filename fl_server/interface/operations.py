@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -34,6 +35,16 @@ from fl_server.store import store_of
 
 def create_authority(state: Path, certificate_life: timedelta) -> None:
     Authority.create(state, certificate_life)
+
+
+class NotRunning(UserError):
+    """No server answered."""
+
+
+def not_running(folder: Path) -> NotRunning:
+    return NotRunning(
+        f"no server is running on {folder} on this host; start it, or see `fedkeel history`"
+    )
 
 
 def _is_servers(folder: Path) -> bool:
@@ -149,32 +160,34 @@ class Folder:
             submission.prepare()
             return f"{submission.queue()} No server is running; start one without --config."
 
-    def stop(self, name: str | None, now: bool) -> str | None:
-        """Returns None if the stop takes a running server."""
-        if not self.has_records:
-            return None
-        with self._locked():
-            return run_orders.stop(self.state, self._user, name, now)
+    def control(self, order: str, client: str = "", number: int = 0, run: str = "") -> str:
+        """Follows an order, such as STOP. Raises `NotRunning` if that takes a server."""
+        match order:
+            case "STOP" | "STOP_NOW" if self.has_records:
+                with self._locked():
+                    now = order == "STOP_NOW"
+                    if outcome := run_orders.stop(self.state, self._user, run or None, now):
+                        return outcome
+            case "DELETE":
+                with self._locked():
+                    outcome = run_orders.delete(self.state, self._user, run)
+                    self._runs.purge()
+                    return outcome
+            case "FORGET":
+                with self._locked():
+                    directory.pick(self.clients(), client)
+                    return Devices(self.state).follow(self._user, "forget", client)
+            case "ROLL_BACK":
+                with self._locked():
+                    return self._roll_back(number)
+        raise not_running(self._given)
 
-    def delete(self, name: str) -> str:
-        with self._locked():
-            outcome = run_orders.delete(self.state, self._user, name)
-            self._runs.purge()
-            return outcome
-
-    def forget(self, name: str) -> str:
-        with self._locked():
-            self.clients(name)
-            return Devices(self.state).follow(self._user, "forget", name)
-
-    def roll_back(self, number: int) -> str:
-        with self._locked():
-            folder, name = self.state, FIRST
-            if self.has_records:
-                record = run_orders.to_stop(self._runs, None)
-                folder, name = record.folder, record.name
-
-            def note() -> None:
-                audit.record(self.state, self._user, "rollback", f"{name} to round {number}")
-
-            return recovery.roll_back(store_of(folder), number, note)
+    def _roll_back(self, number: int) -> str:
+        folder, name = self.state, FIRST
+        if self.has_records:
+            record = run_orders.to_stop(self._runs, None)
+            folder, name = record.folder, record.name
+        note = partial(
+            audit.record, self.state, self._user, "rollback", f"{name} to round {number}"
+        )
+        return recovery.roll_back(store_of(folder), number, note)

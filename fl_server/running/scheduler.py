@@ -5,6 +5,7 @@ run's says `running`. So after a kill the server resumes the same run, and never
 """
 
 import asyncio
+import sys
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
@@ -192,10 +193,8 @@ class Scheduler:
         following.__enter__()
         try:
             yield
-        except BaseException as error:
-            await asyncio.to_thread(following.__exit__, type(error), error, error.__traceback__)
-            raise
-        await asyncio.to_thread(following.__exit__, None, None, None)
+        finally:
+            await asyncio.to_thread(following.__exit__, *sys.exc_info())
 
     async def _keeps_open(self, opened: RunRecord, run: OpenRun) -> bool:
         """Records what has become of the open run, and returns whether it is still needed."""
