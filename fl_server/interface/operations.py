@@ -1,8 +1,9 @@
 """An operator's work on a server's state folder, without calling a server."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -18,7 +19,7 @@ from fl_server.fleet.backups import restore as restore
 from fl_server.fleet.devices import DEVICES, Devices
 from fl_server.fleet.run_copies import unpack_run as unpack_run
 from fl_server.fleet.runs import FIRST as FIRST
-from fl_server.fleet.runs import RECORD, Runs, State, read_record
+from fl_server.fleet.runs import RECORD, Runs, read_record
 from fl_server.fleet.submissions import Submission
 from fl_server.identity.admin_token import ADMIN
 from fl_server.identity.admin_token import USER_KEY as USER_KEY
@@ -36,8 +37,14 @@ def create_authority(state: Path, certificate_life: timedelta) -> None:
     Authority.create(state, certificate_life)
 
 
-class InUse(UserError):
-    """The folder is locked, as it is by a server that is starting."""
+class NotRunning(UserError):
+    """No server answered."""
+
+
+def not_running(folder: Path) -> NotRunning:
+    return NotRunning(
+        f"no server is running on {folder} on this host; start it, or see `fedkeel history`"
+    )
 
 
 def _is_servers(folder: Path) -> bool:
@@ -70,15 +77,9 @@ class Folder:
         """Whether a standing server has given it runs, or has taken over its one."""
         return bool(self._runs.submitted_folders()) or (self.state / RECORD).exists()
 
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
+    def _locked(self) -> AbstractContextManager[None]:
         self._check()
-        with ExitStack() as stack:
-            try:
-                stack.enter_context(claim(self.state))
-            except UserError as error:
-                raise InUse(str(error)) from None
-            yield
+        return claim(self.state)
 
     # Reading.
 
@@ -159,39 +160,34 @@ class Folder:
             submission.prepare()
             return f"{submission.queue()} No server is running; start one without --config."
 
-    def stop(self, name: str | None, now: bool) -> str | None:
-        """Stops a queued run or, with `now`, any. Returns None if that takes a running server."""
-        if not self.has_records:
-            return None
-        with self._locked():
-            record = run_orders.to_stop(self._runs, name)
-            if record.state is State.RUNNING and not now:
-                return None
-            return run_orders.stop_at_once(self.state, self._user, record)
+    def control(self, order: str, client: str = "", number: int = 0, run: str = "") -> str:
+        """Follows an order, such as STOP. Raises `NotRunning` if that takes a server."""
+        match order:
+            case "STOP" | "STOP_NOW" if self.has_records:
+                with self._locked():
+                    now = order == "STOP_NOW"
+                    if outcome := run_orders.stop(self.state, self._user, run or None, now):
+                        return outcome
+            case "DELETE":
+                with self._locked():
+                    outcome = run_orders.delete(self.state, self._user, run)
+                    self._runs.purge()
+                    return outcome
+            case "FORGET":
+                with self._locked():
+                    directory.pick(self.clients(), client)
+                    return Devices(self.state).follow(self._user, "forget", client)
+            case "ROLL_BACK":
+                with self._locked():
+                    return self._roll_back(number)
+        raise not_running(self._given)
 
-    def delete(self, name: str) -> str:
-        with self._locked():
-            outcome = run_orders.delete(self.state, self._user, self._runs.find(name))
-            self._runs.purge()
-            return outcome
-
-    def forget(self, name: str) -> str:
-        with self._locked():
-            self.clients(name)
-            devices = Devices(self.state)
-            audit.record(self.state, self._user, "forget", name)
-            devices[name].retired = True
-            devices.save()
-            return directory.describe_forgetting(name)
-
-    def roll_back(self, number: int) -> str:
-        with self._locked():
-            folder, name = self.state, FIRST
-            if self.has_records:
-                record = run_orders.to_stop(self._runs, None)
-                folder, name = record.folder, record.name
-
-            def note() -> None:
-                audit.record(self.state, self._user, "rollback", f"{name} to round {number}")
-
-            return recovery.roll_back(store_of(folder), number, note)
+    def _roll_back(self, number: int) -> str:
+        folder, name = self.state, FIRST
+        if self.has_records:
+            record = run_orders.to_stop(self._runs, None)
+            folder, name = record.folder, record.name
+        note = partial(
+            audit.record, self.state, self._user, "rollback", f"{name} to round {number}"
+        )
+        return recovery.roll_back(store_of(folder), number, note)
