@@ -1,13 +1,10 @@
 """Reads the variables that an app's code can reach, and puts them back as they were."""
 
 import functools
-import glob
 import io
 import operator
-import os
-import site
+import pathlib
 import sys
-import sysconfig
 import types
 from collections import deque
 from collections.abc import Iterator
@@ -22,12 +19,11 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from fedkeel.app import App
 from fl_client.app_state.generators import Generator
+from fl_client.libraries import FEDKEEL, is_library
 
 Path = tuple[str, ...]  # A variable's name, and then attributes, keys and places within it.
 Found = Iterator[tuple[Path, Any]]
 
-_LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
-_FEDKEEL = ("fedkeel", "fl_client", "fl_lab", "fl_server")
 _MOST_ITEMS = 256  # A longer list or dict is taken for data, and its items are not looked into.
 _MOST_VALUES = 1024  # Of a tensor, to tell whether it has changed.
 _MOST_COPIED = 1 << 16  # Values of a tensor that is copied, so that it can be put back.
@@ -119,7 +115,7 @@ class Variables:
         """Whether a function, class or module is the app's, and not a library's."""
         if (package := _package_of(thing)) in self._packages or package == "__main__":
             return True
-        return package not in _FEDKEEL and not _is_installed(package)
+        return package not in FEDKEEL and not _is_installed(package)
 
     def _read(self, value: Any, path: Path) -> None:
         if isinstance(value, _PLAIN):
@@ -208,14 +204,9 @@ def _package_of(thing: Any) -> str:
 
 @functools.cache
 def _is_installed(package: str) -> bool:
-    """Whether a package is Python's or lies where pip has put it, which may be on PYTHONPATH."""
     module = sys.modules.get(package)
-    places = [*getattr(module, "__path__", ())] or [getattr(module, "__file__", None) or ""]
-    return module is not None and all(
-        place.startswith(_LIBRARIES) or glob.glob("*.dist-info", root_dir=os.path.dirname(place))
-        for place in places
-        if place
-    )
+    places = [*getattr(module, "__path__", ())] or [getattr(module, "__file__", None)]
+    return module is not None and all(is_library(pathlib.Path(p), package) for p in places if p)
 
 
 def _copy_if_small(array: Any) -> Any:

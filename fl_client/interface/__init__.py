@@ -12,5 +12,6 @@ Only the last four import torch.
 """
 
 from fl_client.apps import load_app, running, source_digest
+from fl_client.libraries import FEDKEEL, is_library
 
-__all__ = ["load_app", "running", "source_digest"]
+__all__ = ["FEDKEEL", "is_library", "load_app", "running", "source_digest"]

@@ -1,16 +1,14 @@
 """Finds the source files of a user's own modules, without importing them."""
 
 import ast
-import site
 import sys
-import sysconfig
 from collections.abc import Iterable
 from contextlib import suppress
 from importlib.machinery import PathFinder
 from importlib.util import resolve_name
 from pathlib import Path
 
-_FEDKEEL = ("fedkeel", "fl_client", "fl_lab", "fl_server")
+from fl_client.interface import FEDKEEL, is_library
 
 
 def own_sources(modules: Iterable[str]) -> dict[str, bytes]:
@@ -18,19 +16,16 @@ def own_sources(modules: Iterable[str]) -> dict[str, bytes]:
 
     Fedkeel, the standard library and installed packages are left out.
     """
-    libraries = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
     sources, seen, waiting = {}, set(), list(modules)
     while waiting:
         name = waiting.pop()
-        if name in seen or name.partition(".")[0] in ("", "__main__", *_FEDKEEL):
+        if name in seen or name.partition(".")[0] in ("", "__main__", *FEDKEEL):
             continue
         seen.add(name)
         parent = name.rpartition(".")[0]
         waiting.append(parent)
         file = _file_of(name)
-        if file is None or "site-packages" in file.parts:
-            continue
-        if not any(map(file.is_relative_to, libraries)):
+        if file and not is_library(file, name):
             sources[name] = file.read_bytes()
             waiting += imports(sources[name], name if file.stem == "__init__" else parent) or ()
     return sources
