@@ -10,10 +10,9 @@ QUICK := tests/common --ignore tests/common/privacy \
 	-k "not test_combinations and not test_tables and not test_models and not test_buffers"
 NEWEST := .venv/newest
 WITH_TORCH := tests/common/nn tests/fl_client/compute/test_trainer.py \
-	tests/fl_client/compute/test_placement.py tests/fl_client/compute/test_torch_settings.py \
-	tests/fl_lab/results/test_exports.py
+	tests/fl_client/compute/test_torch_settings.py
 
-.PHONY: help demo bench bench-gpu test test-quick test-newest test-architectures test-gpu test-network test-deploy simulate lint format proto proto-check
+.PHONY: help demo bench bench-gpu test test-quick test-long test-newest test-architectures test-gpu test-network test-deploy simulate lint format proto proto-check
 
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-19s %s\n", $$1, $$2}' Makefile
@@ -28,7 +27,10 @@ test-quick: .venv/developing ## Test the cores, methods and settings, in under a
 	$(BIN)/pytest -q -n 2 --dist worksteal $(QUICK)
 	$(BIN)/python -m tests.simulation 0 20
 
-test-newest: $(NEWEST)/installed ## Test layers, training and exports on the newest PyTorch allowed
+test-long: .venv/developing ## Run the examples and the longest stories, which `make test` leaves out
+	$(BIN)/pytest -n 2 --dist worksteal -m long
+
+test-newest: $(NEWEST)/installed ## Test the layers and the trainer on the newest PyTorch allowed
 	PYTHONPATH="$(abspath $(NEWEST))" $(BIN)/pytest -q -n 2 --dist worksteal $(WITH_TORCH)
 
 test-architectures: .venv/developing ## Take 35 real architectures through a run and an export

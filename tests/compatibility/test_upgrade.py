@@ -1,5 +1,7 @@
 """A fleet of the last release is upgraded in the middle of a round, one machine at a time."""
 
+import pytest
+
 from fl_lab.admin.connection import connect
 from tests.compatibility.releases import finish
 from tests.compatibility.test_stored_state import assert_went_on
@@ -8,6 +10,7 @@ from tests.support.daemons import contents, free_address
 TOO_OLD = "the device runs an older Fedkeel than the server; upgrade the device"
 
 
+@pytest.mark.long
 def test_each_side_waits_for_the_other_and_the_run_goes_on(stored, today, last, printed):
     flags = "--listen", free_address()
     old_server = last.server("fleet.toml", "server", *flags)

@@ -43,6 +43,7 @@ def test_each_app_is_short(name):
 
 
 @torch.no_grad()
+@pytest.mark.long
 def test_a_resnet_across_hospitals(images, tmp_path):
     import timm
 
@@ -87,6 +88,7 @@ def test_a_resnet_across_hospitals(images, tmp_path):
     assert f"Round {best['round']}, the best on the validation samples" in page
 
 
+@pytest.mark.long
 def test_lora_on_text(tmp_path):
     from peft import PeftModel
     from transformers import AutoModelForSequenceClassification
@@ -124,6 +126,7 @@ def test_lora_on_text(tmp_path):
 
 
 @torch.no_grad()
+@pytest.mark.long
 def test_detection(tmp_path):
     script("detection", "sample.py")["write"](tmp_path / "shapes")
     last = run("detection", "shapes", "rounds=4")[-1]
@@ -138,6 +141,7 @@ def test_detection(tmp_path):
     assert "map" in answer("history", "run").splitlines()[0]
 
 
+@pytest.mark.long
 def test_a_flower_client(images):
     first, *_, last = run("flower", images)
     assert last["accuracy"] > 0.4

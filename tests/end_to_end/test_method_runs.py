@@ -43,6 +43,7 @@ def config(folder, images, **method):
     ],
     ids=["fedbn-scaffold-fedadam", "fedtan-moon-median"],
 )
+@pytest.mark.long
 def test_a_methods_state_survives_kills(method, tmp_path, images, daemons):
     file, calm, rough = config(tmp_path, images, **method), tmp_path / "calm", tmp_path / "rough"
     printed = succeeds("run", file, "--out", calm)

@@ -177,6 +177,7 @@ def test_a_hang_ends_a_local_run_with_its_place(images, tmp_path):
     assert 'hang.py", line 8, in loss' in done.stderr
 
 
+@pytest.mark.long
 def test_a_staying_client_rejoins_a_finished_run_that_was_restored(daemons, device_data, tmp_path):
     settings = {"listen": free_address(), "rounds": 2, "round": {"clients": 1, "lease_s": 2}}
     server = daemons.server(**settings)

@@ -182,6 +182,7 @@ def test_importing_fedkeel_reaches_the_layer_and_loads_torch_only_then():
     assert printed == "['HybridBatchNorm', 'calibrate', 'convert']\n"
 
 
+@pytest.mark.long
 def test_the_example_learns_in_a_plain_loop(capsys):
     with warnings.catch_warnings(action="error"):
         runpy.run_path(str(ROOT / "examples" / "plain_loop.py"))

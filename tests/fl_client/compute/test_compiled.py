@@ -73,6 +73,7 @@ def test_inputs_that_share_memory_are_refused(traces):
         recording.replay(batch, loss)
 
 
+@pytest.mark.long
 def test_the_compiler_keeps_a_steps_writes_and_its_random_draws():
     """Batch norm's kernel writes its running statistics without declaring that."""
 

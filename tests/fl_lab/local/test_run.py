@@ -115,6 +115,7 @@ def has_ended(process):
         return True
 
 
+@pytest.mark.long
 def test_bn_learns_with_empty_and_tiny_clients_and_exports_its_score(config, tmp_path, images):
     skew = ("simulation.clients=40", "simulation.concentration=0.1", "round.clients=40")
     run(config, tmp_path / "out", "method.norm=bn", "round.deterministic=false", "rounds=4", *skew)
@@ -124,6 +125,7 @@ def test_bn_learns_with_empty_and_tiny_clients_and_exports_its_score(config, tmp
     assert score(tmp_path / "out", images) == rows[-1]["accuracy"]
 
 
+@pytest.mark.long
 def test_a_resnet_trains_with_one_client_a_folder(config, tmp_path, device_data):
     import torchvision
     from safetensors.torch import load_file

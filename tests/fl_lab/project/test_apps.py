@@ -203,6 +203,7 @@ def example(name, data, *overrides):
     return history(Path("run"))
 
 
+@pytest.mark.long
 def test_the_fine_tuning_example_sends_only_what_it_trains(images):
     rows = example(
         "finetune",
@@ -224,6 +225,7 @@ def test_the_signal_example():
     assert example("vibration", "sites")[-1]["spread"]["worst_tenth"] > 0.9
 
 
+@pytest.mark.long
 def test_the_segmentation_example_and_its_exports():
     last = example("segmentation", "scans")[-1]
     assert last["accuracy"] is None

@@ -63,6 +63,7 @@ def test_every_method_of_every_file_trains_a_toy_model():
         ("ablations", {"fixed-share": 0.01}),
     ],
 )
+@pytest.mark.long
 def test_a_tiny_form_runs(name, rates, images, tmp_path):
     tiny = f"simulation.data={images}", "rounds=1", "seed=1", "simulation.clients=10"
     flags = [*(f"--case={case}" for case in rates), *(f"--set={item}" for item in tiny)]
