@@ -163,7 +163,8 @@ def _workbook(path: Path) -> Iterator[Any]:
 
 def _sheet_rows(source: Source) -> Iterator[Row]:
     with _workbook(source.path) as book:
-        sheet = book.get_sheet_by_name(source.sheet)
+        shows_merges = source.path.suffix.lower() != ".ods"  # Calamine cannot read them there.
+        sheet = book.get_sheet_by_name(source.sheet, load_merged_cells=shows_merges)
         rows, (top, left) = sheet.to_python(), sheet.start or (0, 0)
         merged = sheet.merged_cell_ranges or ()
     # Cells that are merged down a column show one value for all their rows.
