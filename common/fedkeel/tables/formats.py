@@ -166,7 +166,7 @@ def _sheet_rows(source: Source) -> Iterator[Row]:
         shows_merges = source.path.suffix.lower() != ".ods"  # Calamine cannot read them there.
         sheet = book.get_sheet_by_name(source.sheet, load_merged_cells=shows_merges)
         rows, (top, left) = sheet.to_python(), sheet.start or (0, 0)
-        merged = sheet.merged_cell_ranges or ()
+        merged = (sheet.merged_cell_ranges or ()) if shows_merges else ()
     # Cells that are merged down a column show one value for all their rows.
     for (first, column), (last, _) in merged:
         if first >= top and rows and 0 <= column - left < len(rows[0]):
