@@ -149,7 +149,8 @@ class Federation:
         for name in self.fleet.lapsed():
             if self._release(name):
                 self.fleet.blame(state.clients[name])
-        self._frozen.advance()
+        if not self.over:
+            self._frozen.advance()
         # Round 0 is due before the roster has joined, and must be scored by the same clients.
         awaits_roster = not (state.run.started or self.rounds.finished) and self.rounds.missing()
         if not awaits_roster:
@@ -161,6 +162,7 @@ class Federation:
                 self.evaluations.consider(state.current)
                 self.evaluations.advance()
         if self.over:
+            self._frozen.end()
             state.effects.woken.update(self.fleet.online)
         self._subscribers.wake_on_news()
         self._note_wait_for_unavailable()
@@ -291,7 +293,8 @@ class Federation:
         if not (difference or lacking):
             return
         others = self.fleet.online.keys() - {caller.client}
-        if state.run.version < 0 and not (self.rounds.job or others):
+        has_weights = self.rounds.job or state.count(Lane.ROUND, Status.RECEIVED)
+        if state.run.version < 0 and not (has_weights or others):
             # Those who brought the other model are gone, and left no weights.
             state.forget_clients()
             state.manifest = None

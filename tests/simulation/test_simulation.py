@@ -47,6 +47,11 @@ def test_a_member_that_is_away_with_its_shares_is_named(seed):
     assert simulate(seed).server.core.over
 
 
+@pytest.mark.parametrize("seed", [1907, 2000, 2960, 3071])
+def test_a_wait_for_frozen_tensors_holds_up_no_exchange_and_loses_no_result(seed):
+    assert simulate(seed).server.core.over
+
+
 def test_masked_scores_are_opened_without_a_member_that_has_become_unavailable():
     assert simulate(5484).server.core.over
 

@@ -18,6 +18,7 @@ class FrozenTensors:
     """Which tensors are wanted is not stored, since a client that waits asks again."""
 
     def __init__(self, config: Config, state: RunState, fleet: Fleet) -> None:
+        self._norm = config.norm
         self._deadline_s = config.round.deadline_s
         self._state = state
         self._fleet = fleet
@@ -63,10 +64,26 @@ class FrozenTensors:
             fleet.withdraw(task)
         self._wanted = set(self.lacking(self._wanted))
         holders = [c for c in fleet.available() if self._wanted.isdisjoint(c.differs)]
+        if self._wanted and not holders and self._norm.exchanges(state.run.version):
+            holders = self._free_a_holder()
         if self._wanted and holders:
             client = min(holders, key=lambda client: client.failures)
             task = state.issue(client, Kind.SUPPLY, Lane.SUPPLY, 0, ())
             task.tensors = sorted(self._wanted)
+
+    def _free_a_holder(self) -> list[Client]:
+        """Takes one out of an exchange, in which it would await the client that awaits it."""
+        for task in self._state.select(Lane.ROUND, *WORKABLE, kind=Kind.TRAINING):
+            client = self._state.clients[task.client]
+            if client.name in self._fleet.online and self._wanted.isdisjoint(client.differs):
+                self._fleet.withdraw(task)
+                return [client]
+        return []
+
+    def end(self) -> None:
+        """Withdraws any request, which would keep its client from fetching the last model."""
+        for task in self._state.select(Lane.SUPPLY, *WORKABLE):
+            self._fleet.withdraw(task)
 
     def supplied(self, task: Task) -> None:
         """Takes in the result of a supply task."""
