@@ -212,6 +212,8 @@ class _Host:
             await together([driver.run() for driver in drivers], keep_beating(link, drivers))
         finally:
             trainers.close()
+        if model_out and not model_out.was_offered:
+            log.warning("model not written", path=str(path), why="the run had none for this device")
         if model_out and model_out.failure and not options.stay:
             raise UserError(
                 f"the final model was not written to {path}: {model_out.failure}; mend that, and "

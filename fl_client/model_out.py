@@ -38,11 +38,12 @@ class ModelOut:
         self._path = path
         self._bundles = bundles
         self._trainers = trainers
+        self.was_offered = False  # Whether the server has named any model.
         self.failure: str | None = None  # Why the last try failed, if it did.
 
     async def write(self, client: ClientState, wanted: Deliver, stop: threading.Event) -> bool:
         """Returns whether the file now holds the wanted model."""
-        before = self.failure
+        before, self.was_offered = self.failure, True
         try:
             shared = await self._bundles.model(client.caller, wanted.served.bundles)
         except DamagedDownload as error:

@@ -14,7 +14,7 @@ from fl_client.privacy.records import Records
 from fl_server.core.federation import Caller
 from fl_server.core.records import Excuse
 from fl_server.core.training.exchange import Part
-from tests.simulation.frozen import built_by, without_supplied
+from tests.simulation.frozen import built_by, manifest_of, without_supplied
 from tests.simulation.oracle import Deed
 from tests.support import toy
 
@@ -317,5 +317,6 @@ class Process:
             assert (journal.candidate, journal.outbox) == (None, None)
             self.world.oracle.check_personal(self.name, self.disk.personal(journal.applied.digest))
             if self.keeps_model and not self.world.faults["damage"]:
-                self.world.oracle.check_final_model(self.name, self.model, self.world.server.disk)
+                built, disk = manifest_of(self.world, self.name).built, self.world.server.disk
+                self.world.oracle.check_final_model(self.name, self.model, disk, built)
             self.world.finished.add(self.name)

@@ -111,12 +111,11 @@ class Oracle:
         if not (since_loss and self.reports[client]):
             raise Broken(3, f"{client} reflects {personal}, but {applied} were applied")
 
-    def check_final_model(self, client, model, disk):
+    def check_final_model(self, client, model, disk, built):
         last = disk.versions[disk.run.version]
         if self.config.privacy.epsilon and not (last.number and last.serving):
             return  # The budgets ran out first.
-        supplied = {name for names in disk.run.supplied.values() for name in names}
-        if model is None and not supplied.issuperset(disk.clients[client].differs):
+        if model is None and built != disk.manifest.built and not disk.run.supplied:
             return  # It builds other frozen tensors, and came too late to be given the run's.
         if model is None or list(model[0].bundles) != last.served or last.serving is None:
             raise Broken(3, f"{client} ends with {model}, and not with {last.served}")
