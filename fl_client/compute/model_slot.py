@@ -78,9 +78,14 @@ class ModelSlot:
             if id(buffer) not in stored and not buffer.is_sparse
         }
 
+    @cached_property
+    def _reseeded(self) -> dict[str, str]:
+        """The digests of an app's tensors under another seed, which take a whole build to get."""
+        return digests_under_another_seed(self._recipe, self._app) if self._app.model else {}
+
     def _trains_unseeded_weights(self) -> bool:
         """Whether some weights are not the seed's, as they would be after any initialisation."""
-        reseeded = digests_under_another_seed(self._recipe, self._app)
+        reseeded = self._reseeded
         return any(
             varies(parameter) and tensor_digest(to_array(parameter)) == reseeded.get(name)
             for name, parameter in self.tensors().items()
@@ -102,7 +107,7 @@ class ModelSlot:
 
         Of the frozen tensors in `may_stay`, it leaves out those that every client builds.
         """
-        reseeded = digests_under_another_seed(self._recipe, self._app) if self._app.model else {}
+        reseeded = self._reseeded
         model, note = build_model(self._recipe, self._app, stock)
         state = model.state_dict()
         tensors = {name: to_array(state[name]) for name in self.manifest.first(bool(stock))}

@@ -30,10 +30,10 @@ from fl_server.interface.stored import Version, is_state_folder, read_config
 from fl_server.interface.tracking import Trackers
 
 FORMAT = 1
-_RUN_FILE = "run.json"  # It holds digests of the data and the app that the run began with.
+RUN_FILE = "run.json"  # It holds digests of the data and the app that the run began with.
 _LOGS = "logs"
 _CONVERTED = "converted-weights.tmp"  # `model.weights` as safetensors, until the server has it.
-_RUN_ENTRIES = (_RUN_FILE, SETTINGS, SERVER, CLIENTS, _LOGS, _CONVERTED)
+_RUN_ENTRIES = (RUN_FILE, SETTINGS, SERVER, CLIENTS, _LOGS, _CONVERTED)
 _WATCH_S = 0.2
 
 
@@ -70,7 +70,7 @@ def run_plan(
         fresh = _starts_afresh(out, plan, digests)
         with (trackers or Trackers()).following(out / SERVER, out.absolute().name):
             if not _finished(out, plan) or _is_ranked_otherwise(out, plan.config):
-                write_json(out / _RUN_FILE, FORMAT, digests)
+                write_json(out / RUN_FILE, FORMAT, digests)
                 try:
                     _supervise(plan, out, resources, processes, metrics)
                 except ChildRefused:
@@ -110,7 +110,7 @@ def _starts_afresh(out: Path, plan: Plan, digests: dict[str, str]) -> bool:
 
     Raises a UserError if the folder holds anything else.
     """
-    if not (out / _RUN_FILE).exists():
+    if not (out / RUN_FILE).exists():
         if is_state_folder(out):
             raise UserError(f"{out} holds a server's state; choose another --out folder")
         for name in _RUN_ENTRIES:
@@ -120,7 +120,7 @@ def _starts_afresh(out: Path, plan: Plan, digests: dict[str, str]) -> bool:
                 )
         return True
     complaint = "is not a Fedkeel run's; choose another --out folder"
-    with reading_json(out / _RUN_FILE, FORMAT, complaint) as stored:
+    with reading_json(out / RUN_FILE, FORMAT, complaint) as stored:
         same_data, same_app = (stored[key] == value for key, value in digests.items())
         began_with_object = str(stored["app"]).startswith(DIGEST_PREFIX)
     if _progress(out, plan.config).committed == 0:

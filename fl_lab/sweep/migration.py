@@ -10,6 +10,7 @@ from fedkeel.errors import UserError
 from fedkeel.process.disk import reading_json, write_json
 from fedkeel.settings.earlier import is_earlier
 from fl_lab.local.plan import make_plan
+from fl_lab.local.run import RUN_FILE
 from fl_lab.results import history
 from fl_lab.sweep.cells import RUNS, Cell, key_of, result_files, stored
 from fl_server.interface.local import began_with, committed_rounds, stored_settings
@@ -72,7 +73,7 @@ def rename_unfinished(out: Path, cells: Iterable[Cell]) -> None:
             with suppress(UserError):  # The cell will report it.
                 plan = make_plan(cell.config)
                 ours = key_of(stored_settings(plan.config), plan.fingerprint())
-                data = json.loads((folder / "run.json").read_text())["data"]
+                data = json.loads((folder / RUN_FILE).read_text())["data"]
                 if ours == key_of(began.model_dump(mode="json"), data):
                     _rename_run(out, folder.name, cell.key)
 

@@ -41,8 +41,7 @@ def resolved_settings(config: Config) -> dict[str, Any]:
     The rate of an app's model stays unset, since it depends on whether that is pretrained.
     """
     settings = config.model_dump(mode="json")
-    lr = None if config.lr_follows_model else config.lr
-    settings["training"] |= {"lr": lr, "epochs": config.training.epochs or 1}
+    settings["training"] |= {"lr": config.known_lr, "epochs": config.training.epochs or 1}
     settings["evaluation"] |= {"average": config.average}
     if best := config.evaluation.best:
         settings["evaluation"]["direction"] = config.evaluation.direction_of(best)

@@ -29,7 +29,6 @@ from fedkeel.tensors.moments import Moments, Statistics
 from fedkeel.v1 import federation_pb2, statistics_pb2, tensor_pb2
 
 REVISION = 4  # Raise it with any change to what devices and the server say to each other.
-MAX_MESSAGE_BYTES = 4 << 20  # gRPC's default, which proxies share.
 FIRST_CHUNK_BYTES, CHUNK_BYTES = 1 << 16, 1 << 20
 MAX_DIMENSIONS = 16
 

@@ -498,10 +498,14 @@ class Config(Recipe):
     def lr_follows_model(self) -> bool:
         return super().lr_follows_model and not self.model.weights
 
+    @property
+    def known_lr(self) -> float | None:
+        """The rate as it is sent and stored: None if clients are to choose it."""
+        return None if self.lr_follows_model else self.lr
+
     def recipe_json(self) -> str:
-        """Returns the recipe as clients are sent it. The rate is null if they are to choose it."""
-        lr = None if self.lr_follows_model else self.lr
-        recipe = self.with_values({"training.lr": lr, "privacy": self.planned_privacy})
+        """Returns the recipe as clients are sent it."""
+        recipe = self.with_values({"training.lr": self.known_lr, "privacy": self.planned_privacy})
         whole = "seed", "rounds", "training", "transfer", "serving", "privacy"
         return recipe.model_dump_json(
             include={
