@@ -127,8 +127,9 @@ class MaskedCollection(Collection):
     def masking_for(self, task: Task) -> Masking:
         if task.collection == self._sum.name:
             return self._sum.masking_for(task)
-        assert self.question
-        return Masking(self.kinds, self.question.reference if task.kind == self.kinds[0] else ())
+        # After a restart, a task may be fetched before its program has asked the question again.
+        question = self.question if task.kind == self.kinds[0] else None
+        return Masking(self.kinds, question.reference if question else ())
 
     def aggregator_of(self, task: Task) -> Aggregator[Any, Any]:
         if task.collection == self._sum.name:

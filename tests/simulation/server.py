@@ -219,9 +219,9 @@ class Server:
             staged.append(self.disk.blobs.stage(arrays))
             return staged[-1].digest
 
-        outcome = self.step(lambda core: hand_in(core, call.caller, claim, result, stage), staged)
-        if result.arrays.keys() == {frozen.NAME}:
+        if result.arrays.keys() == {frozen.NAME}:  # First, since the step may store it and crash.
             self.world.supplied.add(digest_of(result.arrays))
+        outcome = self.step(lambda core: hand_in(core, call.caller, claim, result, stage), staged)
         if outcome is None:
             self.world.oracle.acknowledge(task_id, claim.fingerprint, self.disk)
         call.answer(outcome)

@@ -12,3 +12,7 @@ def test_the_guarantees_hold_while_devices_give_up_their_seats():
             error.add_note(f"seed {seed}")
             raise
     assert dismissals > 25
+
+
+def test_frozen_tensors_that_were_stored_just_before_a_crash_are_handed_on():
+    assert simulate_seats(194).supplied

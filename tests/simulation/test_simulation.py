@@ -61,6 +61,10 @@ def test_a_wait_for_frozen_tensors_holds_up_no_exchange_and_loses_no_result(seed
     assert simulate(seed).server.core.over
 
 
+def test_a_masked_task_is_fetched_before_a_restarted_server_asks_its_question_again():
+    assert simulate(343).faults["server_crash"]
+
+
 def test_masked_scores_are_opened_without_a_member_that_has_become_unavailable():
     assert simulate(5484).server.core.over
 
