@@ -40,7 +40,7 @@ def cost_of_an_update(cohort, devices=1000, updates=1000):
     """The server's CPU milliseconds for each update, with a 10 KB model and no training."""
     with certified_fleet(devices) as daemons:
         rules = {"clients": cohort, "roster": devices, "lease_s": 600}
-        server = daemons.server(rounds=10**6, round=rules)
+        server = daemons.server(rounds=10**6, method={"rule": "fedavg"}, round=rules)
         host = start_devices(daemons, server.address, 0, devices, 0.01)
         process, marks = psutil.Process(server.popen.pid), []
         for number in (1, 1 + updates // cohort):

@@ -56,6 +56,7 @@ def measure(devices=100_000, watch_s=None):
         enrol(standing.state, Path(memory), devices)
         server, fleet = standing.start("--metrics=127.0.0.1:0"), standing.fleet
         settings = {"round": {"clients": COHORT}, "privacy": {"masking": True}}
+        settings["method"] = {"rule": "fedavg"}
         fleet.submit(write_config(standing.file, rounds=10**6, **settings), "large")
         words = standing.address, memory, 0, devices, spread_s
         crowd = daemons.start(sys.executable, "-m", "benchmarks.crowd", *words)

@@ -47,11 +47,12 @@ def start_devices(daemons, address, first, count, megabytes, seconds=0):
     return daemons.start(sys.executable, "-m", "benchmarks.devices", *words)
 
 
-def fedkeel(clients, megabytes, rounds, masking=False):
+def fedkeel(clients, megabytes, rounds, masking=False, rule="fedavg"):
     """Seconds for each round, and the server's peak megabytes."""
     with scratch() as daemons:
         rules = {"clients": clients, "quorum": clients}
-        settings = {"method": {"norm": "bn"}, "round": rules, "privacy": {"masking": masking}}
+        method = {"norm": "bn", "rule": rule}
+        settings = {"method": method, "round": rules, "privacy": {"masking": masking}}
         server = daemons.server(rounds=10**6, **settings)
         hosts = [start_devices(daemons, server.address, n, 1, megabytes) for n in range(clients)]
         peak = until(server, f"round committed round={WARM_UP + rounds} ", hosts)

@@ -87,7 +87,9 @@ class SimulatedRun:
     def __init__(self, model, datasets, scored, settings):
         torch.set_num_threads(1)
         rules = {"roster": len(datasets) + 1} | settings["round"]
-        self.config = validate({"model": {"name": "app"}, **settings, "round": rules}, "the run")
+        tree = {"model": {"name": "app"}, **settings, "round": rules}
+        tree["method"] = {"rule": "fedavg"} | settings.get("method", {})
+        self.config = validate(tree, "the run")
         self.core, app = Federation(self.config, Snapshot(), 0), App(model=model)
         self.recipe = Recipe.model_validate_json(self.config.recipe_json())
         self.trainer = Trainer(self.config, app, torch.device("cpu"))

@@ -65,7 +65,7 @@ def fedkeel(megabytes, form):
     with scratch() as daemons:
         server = daemons.server(
             rounds=10**6,
-            method={"norm": "gn"},
+            method={"norm": "gn", "rule": "fedavg"},
             round={"clients": CLIENTS, "quorum": CLIENTS},
             privacy={"masking": True},
             transfer={"upload": form, "download": form},

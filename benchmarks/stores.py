@@ -23,7 +23,9 @@ CASES = (0.6, 0, 40), (0.6, 0.5, 8), (45, 0, 3)
 def round_s(place, megabytes, training_s, rounds):
     with scratch() as daemons:
         rules = {"clients": CLIENTS, "quorum": CLIENTS}
-        server = daemons.server(*place, rounds=10**6, method={"norm": "bn"}, round=rules)
+        server = daemons.server(
+            *place, rounds=10**6, method={"norm": "bn", "rule": "fedavg"}, round=rules
+        )
         work = 1, megabytes, training_s
         hosts = [start_devices(daemons, server.address, n, *work) for n in range(CLIENTS)]
         until(server, f"round committed round={WARM_UP + rounds} ", hosts)

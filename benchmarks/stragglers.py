@@ -43,6 +43,7 @@ def plan(out: Path, mode: str, seed: int):
         "seed": seed,
         "rounds": ROUNDS,
         "model": {"name": "simple-cnn"},
+        "method": {"rule": "fedavg"},
         "training": {"lr_decay": 0.97},
         "round": {"clients": 10, "lease_s": 3 * DEVICE_S, **MODES[mode]},
         "evaluation": {"every": 2},

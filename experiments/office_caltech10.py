@@ -20,14 +20,16 @@ FILE = Path(__file__).with_suffix(".toml")
 DOMAINS, LEFT_OUT, SEEDS = ("amazon", "caltech", "dslr", "webcam"), "webcam", (1, 2, 3)
 EVALUATED = "evaluation.every=19"  # With 40 rounds, the late mean is of rounds 38 and 40.
 PERSONAL = "round.weighting=uniform", "serving.personal=true", "serving.steps=100"
+FEDAVG = "method.rule=fedavg"
 CASES = {
-    "fedavg": ("method.norm=bn",),
-    "fedavg-at-hbns-rate": ("method.norm=bn", "training.lr=0.02"),
-    "hbn": (),
-    "hbn-personal": PERSONAL,
-    "alone": ("method.norm=bn",),
-    "fedbn": ("method.norm=fedbn", "training.lr=0.01", "round.weighting=uniform"),
-    "fedavg-personal": ("method.norm=bn", *PERSONAL),
+    "default": (),
+    "fedavg": (FEDAVG, "method.norm=bn"),
+    "fedavg-at-hbns-rate": (FEDAVG, "method.norm=bn", "training.lr=0.02"),
+    "hbn": (FEDAVG,),
+    "hbn-personal": (FEDAVG, *PERSONAL),
+    "alone": (FEDAVG, "method.norm=bn"),
+    "fedbn": (FEDAVG, "method.norm=fedbn", "training.lr=0.01", "round.weighting=uniform"),
+    "fedavg-personal": (FEDAVG, "method.norm=bn", *PERSONAL),
 }
 ADAPTED = {f"{norm}-adapted": norm for norm in ("bn", "fedbn", "hbn")}
 
@@ -57,8 +59,7 @@ def by_domain(data: Path, out: Path, case: str, seed: int) -> list[float]:
 def left_out(data: Path, out: Path, case: str, seed: int) -> list[float]:
     """Returns the accuracy on the left-out domain, before and after `adapt`."""
     norm, others = ADAPTED[case], tuple(domain for domain in DOMAINS if domain != LEFT_OUT)
-    as_in_the_paper = "method.hbn.first_share=0.5", "method.hbn.start_from_data=false"
-    settings = *as_in_the_paper, "training.lr=0.005", f"method.norm={norm}", f"seed={seed}"
+    settings = "preset=paper", "training.lr=0.005", f"method.norm={norm}", f"seed={seed}"
     folder = train(data, out, others, f"{case}-{seed}", *settings)
     before, after = folder / "before.safetensors", folder / "after.safetensors"
     # FedBN starts from the average of the other domains' own layers.

@@ -14,7 +14,6 @@ from safetensors.numpy import save
 from fedkeel import spending
 from fedkeel.app import App
 from fedkeel.errors import UserError
-from fedkeel.methods.catalogue import KINDS
 from fedkeel.process.disk import check_format
 from fedkeel.settings.config import Config, Recipe
 from fedkeel.settings.config_file import validate
@@ -51,10 +50,6 @@ def describe(config: Recipe) -> dict[str, Any]:
     inputs |= {key: getattr(model, key) for key in ENCODING_KEYS if getattr(model, key)}
     if (model.categories or model.missing) and not model.is_trees:
         inputs["inputs"] = [each.name for each in model.inputs]
-    method = {kind: getattr(config.method, kind) for kind in KINDS if kind != "rule"}
-    tables = {
-        name: config.chosen[name].model_dump(mode="json") for name in config.method.on_clients
-    }
     metrics = config.evaluation.metrics
     return {
         "format": FORMAT,
@@ -66,7 +61,7 @@ def describe(config: Recipe) -> dict[str, Any]:
         "settings": {
             "seed": config.seed,
             "model": model.model_dump(mode="json", exclude={"weights", "frozen"}),
-            "method": method | tables,
+            "method": config.client_methods,
             **({"evaluation": {"metrics": metrics}} if metrics else {}),
         },
     }

@@ -73,6 +73,7 @@ def to_repeat(config: Config) -> dict[str, Any]:
     config = config.with_values({"model.weights": None})
     few = _for_a_file(config.model_dump(mode="json", exclude_defaults=True))
     few.setdefault("privacy", {})["masking"] = config.privacy.masking  # A server's default differs.
+    few.setdefault("method", {})["rule"] = config.method.rule  # Its default follows other keys.
     whole = _for_a_file(_resolved(config))
     return few if _for_a_file(_resolved(validate(few, "the earlier run"))) == whole else whole
 

@@ -24,10 +24,11 @@ def advice(config: Config, is_pretrained: bool) -> Iterator[str]:
 
 
 def _for_stale_updates(config: Config) -> Iterator[str]:
-    if "fedacg" in config.chosen or config.rule.has_momentum:
+    keeps_momentum = config.rule.has_momentum and config.method.rule != "muon"
+    if "fedacg" in config.chosen or keeps_momentum:
         yield (
             "advice: with this round.in_flight nearly every update is stale, and a momentum on "
-            'the server makes that worse; use preset = "asynchronous"'
+            "the server makes that worse; leave the objective and the rule unset"
         )
     elif not config.tempers_stale_updates:
         yield "advice: with this round.in_flight most updates are stale; set round.temper_stale"

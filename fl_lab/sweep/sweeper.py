@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fedkeel.errors import UserError
 from fedkeel.process.disk import claim
-from fedkeel.settings.earlier import with_earlier_defaults
+from fedkeel.settings.earlier import with_earlier_defaults, with_earlier_preset
 from fedkeel.settings.privacy_checks import refusal_note
 from fl_lab.local.progress import Bar
 from fl_lab.sweep import cells, migration
@@ -94,7 +94,7 @@ class Sweeper:
         """Returns the cell with these settings, or the reason why it cannot run."""
         if (text := repr(values)) not in self._cell_cache:
             try:
-                config = config_of(values)
+                config = config_of(with_earlier_preset(values) if self._earlier else values)
                 if self._earlier:
                     config = with_earlier_defaults(config, self._earlier)
                 self._cell_cache[text] = self._cells.of(config)

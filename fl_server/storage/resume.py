@@ -11,7 +11,7 @@ from fedkeel.errors import UserError
 from fedkeel.methods.catalogue import KINDS
 from fedkeel.settings.config import Config
 from fedkeel.settings.config_file import from_stored
-from fedkeel.settings.earlier import CHANGED_KEYS, is_earlier
+from fedkeel.settings.earlier import CHANGED_KEYS, is_earlier, kept_of_preset
 from fedkeel.settings.model import HIGH_BYTE
 from fedkeel.settings.schema import SURVEYED_KEYS, after_survey, with_keys
 from fl_server.programs.survey import SCHEMA
@@ -114,7 +114,7 @@ def with_stored_defaults(folder: Path, config: Config) -> Config:
             return config
         stored = began_with(ledger.settings(), str(folder))
     keys = *CHANGED_KEYS, "privacy.participations", "privacy.clip"
-    left_out = [key for key in keys if not config.sets(key)]
+    left_out = [key for key in keys if not config.sets(key)] + kept_of_preset(stored, config)
     for key, (then, now) in _OF_A_LEVEL.items() if stored.privacy.level else ():
         left_out += [key] if (stored.value_of(key), config.value_of(key)) == (then, now) else []
     kept = {k: stored.value_of(k) for k in left_out if stored.value_of(k) != config.value_of(k)}

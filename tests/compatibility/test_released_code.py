@@ -68,7 +68,7 @@ def test_a_deterministic_run_on_a_table_keeps_its_digests(folder, today, release
 def test_a_deterministic_run_on_images_keeps_its_digests(folder, today, released, images):
     data = f"simulation.data={images}"
     finish(
-        today.run("images.toml", "today", data, "training.flip=true"),
+        today.run("images.toml", "today", data, "training.flip=true", "method.rule=fedavg"),
         released.run("images.toml", "reference", data),
     )
     assert_same_rounds(folder / "today", folder / "reference", rounds=2)

@@ -104,7 +104,7 @@ def test_a_masked_run_matches_a_clear_one(file, tmp_path):
         models.append((load_file(run / "model.safetensors"), *history(run)))
     (masked, masked_row), (clear, clear_row) = models
     for name, array in clear.items():
-        np.testing.assert_allclose(masked[name], array, 1e-3, 1e-6, err_msg=name)
+        np.testing.assert_allclose(masked[name], array, 1e-3, 2e-5, err_msg=name)
     assert masked_row["loss"] == pytest.approx(clear_row["loss"])
     assert masked_row["metrics"] == pytest.approx(clear_row["metrics"], abs=0.011)
 

@@ -57,6 +57,9 @@ def write_config(path, **tables):
     model = {"name": "simple-cnn", "classes": list(CLASSES)} | tables.pop("model", {})
     privacy = IN_THE_CLEAR | tables.pop("privacy", {})
     tables["privacy"] = {key: value for key, value in privacy.items() if value is not None}
+    if not (privacy.get("level") or "simulation" in tables):  # Toy weights then add up by hand.
+        method = {"rule": "fedavg"} | tables.get("method", {})
+        tables["method"] = {key: value for key, value in method.items() if value is not None}
     path.write_text(tomli_w.dumps({**tables, "model": {k: v for k, v in model.items() if v}}))
     return path
 

@@ -69,6 +69,8 @@ class InProcessRun:
             **settings,
             "round": rules | settings.get("round", {}),
         }
+        if "level" not in tree.get("privacy", {}):
+            tree["method"] = {"rule": "fedavg"} | tree["method"]  # Plain PyTorch can follow it.
         self.config = validate(tree, "the test")
         self.core = Federation(self.config, Snapshot(), 0)
         self.blobs, self.updates, self.personal, self._candidates = {}, {}, {}, {}

@@ -18,7 +18,10 @@ _NORM_TENSORS = {
 
 def config(norm="hbn", **settings):
     model = {"name": "simple-cnn", "classes": ["a", "b"]}
-    return Config.model_validate({"model": model, "method": {"norm": norm}, **settings})
+    method = settings.pop("method", {"norm": norm})
+    if "level" not in settings.get("privacy", {}):
+        method = {"rule": "fedavg"} | method  # Toy weights then add up by hand.
+    return Config.model_validate({"model": model, "method": method, **settings})
 
 
 def manifest(norm="hbn", width=2):

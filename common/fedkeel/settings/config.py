@@ -14,7 +14,7 @@ from fedkeel.methods.norms.base import Norm
 from fedkeel.methods.norms.bn import Bn
 from fedkeel.methods.norms.hbn import Hbn
 from fedkeel.methods.objectives.base import Objective
-from fedkeel.methods.objectives.combined import Combined
+from fedkeel.methods.objectives.combined import Combined, acts_on_server
 from fedkeel.methods.objectives.plain import Plain
 from fedkeel.methods.rules.base import Rule
 from fedkeel.methods.updates import Averaging
@@ -69,7 +69,7 @@ class _Method(Settings):
 
     norm: Annotated[str, one_of(KINDS["norm"])] = "hbn"
     objective: Annotated[str, AfterValidator(choose_objectives)] = "plain"
-    rule: Annotated[str, one_of(KINDS["rule"])] = "fedavg"
+    rule: Annotated[str, one_of(KINDS["rule"])] = "fedavg"  # But see `Recipe._default_rule`.
 
     @property
     def objectives(self) -> list[str]:
@@ -146,26 +146,25 @@ class Transfer(Settings):
     keep: float = Field(default=0.25, gt=0, lt=0.5)
     download: Annotated[str, one_of(("exact", "float16", "int8", "compact"))] = "exact"
 
-    def _packing(self, form: str) -> Packing | None:
+    def _packing(self, form: str, compact: Packing) -> Packing | None:
         packings = {
             "float16": Packing("F16"),
             "int8": Packing("I8"),
             "int4": Packing("U8"),
             "top-k": Packing("I8", kept=math.ceil(self.keep * BLOCK)),
+            "compact": compact,
         }
         return packings.get(form)
 
     @property
     def up(self) -> Packing | None:
         """The packing of uploads, or None if they are exact."""
-        is_compact = self.upload == "compact"
-        return Packing("U8", is_rotated=True) if is_compact else self._packing(self.upload)
+        return self._packing(self.upload, compact=Packing("U8", is_rotated=True))
 
     @property
     def down(self) -> Packing | None:
         """The packing of downloads, or None if they are exact."""
-        is_compact = self.download == "compact"
-        return Packing("I8", is_coarse=True) if is_compact else self._packing(self.download)
+        return self._packing(self.download, compact=Packing("I8", is_coarse=True))
 
 
 class Serving(Settings):
@@ -244,6 +243,14 @@ class Recipe(Settings):
         """The objective that the settings name, also in a run that only scores."""
         parts: tuple[Objective, ...] = tuple(self.chosen[name] for name in self.method.objectives)
         return Combined.model_construct(parts=parts) if len(parts) > 1 else parts[0]
+
+    @property
+    def client_methods(self) -> dict[str, Any]:
+        """The [method] table without its rule: all that decides the form of a model."""
+        tables = {
+            name: self.chosen[name].model_dump(mode="json") for name in self.method.on_clients
+        }
+        return {"norm": self.method.norm, "objective": self.method.objective} | tables
 
     @property
     def rule(self) -> Rule:
@@ -422,6 +429,22 @@ class Recipe(Settings):
         return tree
 
     @model_validator(mode="after")
+    def _default_rule(self) -> Self:
+        """Makes Muon the rule of a network, apart from the cases that docs/methods.md lists.
+
+        The key stays unset, so it follows later keys, and a stored run keeps the rule that it has.
+        """
+        model, method = self.model, self.method
+        trains_network = self.rounds and self.survey != "only" and not model.is_trees
+        is_of_table = model.built_in and model.built_in.tabular
+        has_own_step = any(acts_on_server(type(getattr(method, n))) for n in method.objectives)
+        is_decided = self.sets("method.rule") or self.privacy.level or has_own_step
+        if trains_network and not (is_of_table or is_decided):
+            vars(self)["method"] = method.model_copy(update={"rule": "muon"})
+            self.method.model_fields_set.remove("rule")
+        return self
+
+    @model_validator(mode="after")
     def _check_methods_combine(self) -> Self:
         with method_errors.calling():
             conflicts = {name: method.conflict(self) for name, method in self.chosen.items()}
@@ -595,7 +618,7 @@ class Config(Recipe):
         if not (built_in and self.method.norm == "hbn" and self.training.optimiser == "sgd"):
             return self.usual_lr
         scale = _REGRESSION_LR_SCALE if built_in.tabular and self.model.is_regression else 1
-        if self.title == "hbn":
+        if self.title in ("hbn", "hbn+muon"):
             scale *= min(max(math.sqrt(self.training.batch_size / 4), 1), 2)
         return self.usual_lr if scale == 1 else float(f"{self.usual_lr * scale:.2g}")
 

@@ -7,12 +7,18 @@ changed since. Ordinary settings now say all of that.
 from typing import Any
 
 from fedkeel.settings.config import Config
+from fedkeel.settings.presets import PRESETS
 
 _WORDS_OF_ERRORS = {
     *("loss", "error", "err", "nll", "perplexity", "ppl", "brier", "ece", "distance"),
     *("mae", "mse", "rmse", "mape", "wer", "cer", "fid", "hd95"),
 }
-_CHANGED_SINCE = {"training.flip": True, "evaluation.validation": False, "model.frozen": "sent"}
+_CHANGED_SINCE = {
+    "method.rule": "fedavg",
+    "training.flip": True,
+    "evaluation.validation": False,
+    "model.frozen": "sent",
+}
 _DEFAULTS_1 = {
     "training.scale_lr": False,
     "round.temper_stale": False,
@@ -20,6 +26,15 @@ _DEFAULTS_1 = {
     **{f"method.{norm}.start_from_data": False for norm in ("hbn", "fedwon-hbn")},
 }
 CHANGED_KEYS = (*_CHANGED_SINCE, *_DEFAULTS_1)
+# What `preset = "accurate"` stood for.
+_ACCURATE = {
+    "method.norm": "fedwon-hbn",
+    "method.objective": "fedacg",
+    **{key: value for key, value in _DEFAULTS_1.items() if key != "training.scale_lr"},
+    "training.lr": 0.003,
+    "training.flip": True,
+    "evaluation.average": 0.9,
+}
 
 
 def is_earlier(settings: dict[str, Any]) -> bool:
@@ -36,6 +51,26 @@ def with_earlier_defaults(config: Config, defaults: int) -> Config:
     elif not (was_lowered if config.model.weights else config.model.built_in):
         values["training.scale_lr"] = False
     return config.with_values({key: value for key, value in values.items() if not config.sets(key)})
+
+
+def with_earlier_preset(values: dict[str, Any]) -> dict[str, Any]:
+    """Returns a file's dotted keys, with its preset spelt out if that has changed."""
+    if str(values.get("preset")).strip().lower() != "accurate":
+        return values
+    return _ACCURATE | {key: value for key, value in values.items() if key != "preset"}
+
+
+def kept_of_preset(stored: Config, config: Config) -> list[str]:
+    """Returns the keys that differ only because the run began under its preset's earlier form."""
+    if config.preset != "accurate" or stored.method.rule == "muon":
+        return []
+    now = {
+        f"{table}.{name}": value
+        for table in ("round", "training")
+        for name, value in PRESETS["accurate"][table].items()
+    }
+    from_preset = [key for key in now.keys() - _ACCURATE if config.value_of(key) == now[key]]
+    return sorted([*from_preset, *(key for key in _ACCURATE if not config.sets(key))])
 
 
 def with_earlier_direction(settings: dict[str, Any]) -> dict[str, Any]:

@@ -1,26 +1,32 @@
-"""Named groups of settings. A preset never changes, since a run must resume with what it had."""
+"""Named groups of settings. If one changes, `earlier.py` keeps what stored runs had of it."""
 
 from collections.abc import Sequence
 from typing import Any
 
 _PLAIN_START = {"first_share": 0.5, "start_from_data": False}  # As in the HBN paper.
 PRESETS: dict[str, dict[str, Any]] = {
-    # The settings that scored best in experiments/search.toml.
+    # The method of the HBN paper.
+    "paper": {
+        "method": {"rule": "fedavg", "fedwon-hbn": _PLAIN_START, "hbn": _PLAIN_START},
+        "training": {"scale_lr": False},
+    },
+    # For long runs of a convolutional network on photographs.
     "accurate": {
-        "method": {
-            "norm": "fedwon-hbn",
-            "objective": "fedacg",
-            "fedwon-hbn": _PLAIN_START,
-            "hbn": _PLAIN_START,
+        "method": {"norm": "fedwon-hbn", "muon": {"momentum": 0.85}},
+        "round": {"weighting": "uniform"},
+        "training": {
+            "lr": 0.003,
+            "schedule": "cosine",
+            "weight_decay": 0.0003,
+            "label_smoothing": 0.2,
+            "crop": 2,
+            "flip": True,
         },
-        "round": {"temper_stale": False},
-        "training": {"lr": 0.003, "flip": True},
-        "evaluation": {"average": 0.9},
     },
     # For `round.in_flight`. A momentum on the server adds to the delay of stale updates, so this
     # has none.
     "asynchronous": {
-        "method": {"norm": "fedwon-hbn"},
+        "method": {"norm": "fedwon-hbn", "rule": "fedavg"},
         "training": {"lr": 0.003, "flip": True},
         "evaluation": {"average": 0.7},
     },

@@ -95,9 +95,7 @@ def with_schema_of(config: Config, trained: Config, source: str) -> Config:
                 )
     left_out = {k: v for k, v in values.items() if v is not None and not config.sets(k)}
     if config.only_scores:
-        methods = {kind: getattr(trained.method, kind) for kind in ("norm", "objective")}
-        tables = {name: trained.chosen[name].model_dump() for name in trained.method.on_clients}
-        left_out |= {"method": methods | tables}
+        left_out |= {"method": trained.client_methods}
         left_out |= (
             {} if config.sets("model.settings") else {"model.settings": trained.model.settings}
         )

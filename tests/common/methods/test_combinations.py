@@ -24,7 +24,7 @@ REFUSED = {
     ("fedtan2", "fedrep"),
     ("fedtan", "spherefed"),
     *itertools.product(["scaffold", "spherefed"], ["median", "trimmed-mean", "nnm"]),
-    *itertools.product(["fedacg"], ["fedavgm", "fedadam", "fedyogi"]),
+    *itertools.product(["fedacg"], ["muon", "fedavgm", "fedadam", "fedyogi"]),
 }
 
 

@@ -127,3 +127,30 @@ def test_a_median_takes_the_same_memory_whatever_the_cohort(tmp_path):
         return most
 
     assert peak(24) < 1.2 * peak(3)
+
+
+def test_muon_at_a_vector_is_nesterovs_momentum_as_pytorch_has_it():
+    """PyTorch's parameter is the point that clients train from."""
+    rule, weight = RULES["muon"](), nn.Parameter(torch.zeros(1))
+    optimiser = torch.optim.SGD([weight], 1, rule.momentum, nesterov=True)
+    weights = {"w": np.zeros(1, np.float32)}
+    state = rule.init(weights)
+    for change in (1, -0.5, 2, 0):
+        weight.grad = torch.tensor([-change], dtype=torch.float32)
+        optimiser.step()
+        weights, state = rule.apply(weights, state, updates(rule, change))
+        assert rule.broadcast(weights, state)["w"] == pytest.approx(weight.item())
+
+
+@pytest.mark.parametrize("staleness", [0, 1, 2, 3, 5])
+@pytest.mark.parametrize("shape", [(1,), (2, 40), (16, 16)])
+def test_muon_settles_where_clients_train_to_the_end(shape, staleness):
+    """Each change leads all the way to the goal, so any longer step overshoots it."""
+    rule, weights = RULES["muon"](), {"w": np.random.default_rng(0).normal(size=shape)}
+    state = rule.init(weights)
+    sent = [weights["w"]] * (staleness + 1)
+    for _ in range(400):
+        update = Update({"delta/w": -sent[-1 - staleness]}, 1, staleness, tempered=True)
+        weights, state = rule.apply(weights, state, Updates([update], Averaging()))
+        sent.append(rule.broadcast(weights, state)["w"])
+    assert np.abs(weights["w"]).max() < 1e-3

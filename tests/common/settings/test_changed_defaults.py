@@ -7,8 +7,10 @@ import pytest
 from fedkeel import UserError
 from fedkeel.settings.config import Recipe
 from fedkeel.settings.config_file import from_stored, validate
-from fedkeel.settings.earlier import with_earlier_defaults
+from fedkeel.settings.earlier import with_earlier_defaults, with_earlier_preset
+from fedkeel.settings.schema import with_keys
 from fl_lab.sweep import migration
+from fl_lab.sweep.grid import config_of
 from fl_server.fleet.runs import RECORD, RunRecord, read_record, write_record
 from fl_server.storage.ledger import Ledger
 from fl_server.storage.resume import check_resume, stored_settings, with_stored_defaults
@@ -58,7 +60,7 @@ def test_a_queued_run_of_format_1_keeps_the_defaults_that_it_was_submitted_under
 def test_a_queued_run_stores_every_setting(tmp_path):
     write_record(RunRecord(tmp_path, "new", {}, has_weights=True).resolved(config()))
     stored = json.loads((tmp_path / RECORD).read_text())["settings"]
-    assert (stored["training"]["lr"], stored["training"]["flip"]) == (0.001, False)
+    assert (stored["training"]["lr"], stored["training"]["flip"]) == (0.0005, False)
     assert stored["round"]["deadline_s"] == 600
     assert read_record(tmp_path).config().norm.first_share is None
 
@@ -66,7 +68,7 @@ def test_a_queued_run_stores_every_setting(tmp_path):
 def as_stored_earlier(defaults, **training):
     earlier = {"flip": True, "lr": 0.01}
     stored = stored_settings(
-        config(training=earlier | training, method={"hbn": {"first_share": 0.5}})
+        config(training=earlier | training, method={"rule": "fedavg", "hbn": {"first_share": 0.5}})
     )
     del stored["training"]["scale_lr"], stored["round"]["temper_stale"]
     del stored["method"]["hbn"]["start_from_data"]
@@ -135,3 +137,55 @@ def test_a_regression_on_a_table_starts_with_a_small_share_and_rate():
     assert share_and_rate("classification") == (0.5, 0.01)
     own = {"method": {"hbn": {"first_share": 0.2}}, "training": {"lr": 0.1}}
     assert share_and_rate("regression", **own) == (0.2, 0.1)
+
+
+@pytest.mark.parametrize(
+    ("tables", "rule"),
+    [
+        ({}, "muon"),
+        ({"method": {"norm": "bn", "objective": "fedprox+fedsam"}}, "muon"),
+        ({"privacy": {"masking": True}, "round": {"in_flight": 20}}, "muon"),
+        ({"method": {"objective": "fedacg"}}, "fedavg"),
+        ({"method": {"objective": "scaffold"}}, "fedavg"),
+        ({"model": {"name": "mlp", "label": "y"}}, "fedavg"),
+        ({"model": {"name": "trees", "label": "y"}}, "fedavg"),
+        ({"privacy": {"level": "record", "epsilon": 8}}, "fedavg"),
+        ({"privacy": {"level": "client", "epsilon": 8}}, "fedavgm"),
+        ({"preset": "paper"}, "fedavg"),
+        ({"preset": "asynchronous"}, "fedavg"),
+        ({"rounds": 0}, "fedavg"),
+    ],
+)
+def test_the_default_rule(tables, rule):
+    settings = config(**tables)
+    assert settings.method.rule == rule
+    assert Recipe.model_validate_json(settings.recipe_json()).method.rule == rule
+    assert from_stored(stored_settings(settings), "the test").method.rule == rule
+
+
+def test_the_default_rule_follows_keys_that_come_later():
+    assert with_keys(config(), {"method.objective": "fedacg"}, "a flag").method.rule == "fedavg"
+
+
+def test_a_stored_run_keeps_its_rule_and_refuses_another(tmp_path):
+    stored = stored_settings(config(method={"rule": "fedavg"}))
+    assert resumed(tmp_path / "unset", stored, config()).method.rule == "fedavg"
+    with pytest.raises(UserError, match=r"its method\.rule is 'fedavg'"):
+        resumed(tmp_path / "set", stored, config(method={"rule": "muon"}))
+
+
+def test_what_began_under_the_earlier_accurate_preset_keeps_that(tmp_path):
+    start = {"first_share": 0.5, "start_from_data": False}
+    then = stored_settings(
+        config(
+            method={"norm": "fedwon-hbn", "objective": "fedacg", "fedwon-hbn": start},
+            round={"temper_stale": False},
+            training={"lr": 0.003, "flip": True},
+            evaluation={"average": 0.9},
+        )
+    )
+    assert stored_settings(resumed(tmp_path / "run", then, config(preset="accurate"))) == then
+    cell = config_of(with_earlier_preset({"model.name": "app", "preset": "accurate"}))
+    assert stored_settings(cell) == then
+    with pytest.raises(UserError, match=r"its training\.crop is 4"):
+        resumed(tmp_path / "other", then, config(preset="accurate", training={"crop": 1}))

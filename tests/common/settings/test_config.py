@@ -5,6 +5,7 @@ import pytest
 from fedkeel.errors import UserError
 from fedkeel.settings.config import Recipe
 from fedkeel.settings.config_file import _KEYS, load
+from fedkeel.settings.presets import PRESETS
 from fl_server.storage.resume import stored_settings
 from tests.support.paths import ROOT
 
@@ -23,8 +24,8 @@ def read(tmp_path):
 
 def test_only_the_model_is_needed(read):
     config = read(MODEL)
-    assert (config.method.norm, config.lr, config.round.fewest) == ("hbn", 0.01, 7)
-    assert read(MODEL, "method.norm=gn").lr == 0.005
+    assert (config.title, config.lr, config.round.fewest) == ("hbn+muon", 0.005, 7)
+    assert read(MODEL, "method.norm=gn").lr == 0.0025
 
 
 def test_a_file_saved_on_windows_and_names_in_any_case_read_the_same(read):
@@ -54,23 +55,18 @@ def test_overrides_need_no_quotes(read, override, value):
     assert found == value
 
 
-def test_a_preset_stands_for_its_settings_and_gives_way_to_the_files(read):
-    spelt_out = read(
-        MODEL,
-        "method.fedwon-hbn.first_share=0.5",
-        "method.fedwon-hbn.start_from_data=false",
-        "round.temper_stale=false",
-        "method.norm=fedwon-hbn",
-        "method.objective=fedacg",
-        "training.lr=0.003",
-        "training.flip=true",
-        "evaluation.average=0.9",
-    )
-    for config in read('preset = "Accurate"\n' + MODEL), read(MODEL, "preset=accurate"):
+@pytest.mark.parametrize("preset", PRESETS)
+def test_a_preset_stands_for_the_settings_that_its_page_shows(read, preset):
+    page = (ROOT / "docs" / "methods.md").read_text().partition(f"\n`{preset}` is ")[2]
+    spelt_out = read(page.split("```")[1].removeprefix("toml") + MODEL)
+    for config in read(f'preset = "{preset.title()}"\n' + MODEL), read(MODEL, f"preset={preset}"):
         assert stored_settings(config) == stored_settings(spelt_out)
         assert config.recipe_json() == spelt_out.recipe_json()
-    own = read(MODEL + "[evaluation]\naverage = 0", "preset=accurate", "method.norm=bn")
-    assert (own.title, own.lr, own.evaluation.average) == ("bn+fedacg", 0.003, 0)
+
+
+def test_a_preset_gives_way_to_the_files_own_keys(read):
+    own = read(MODEL + "[training]\ncrop = 0", "preset=accurate", "method.norm=bn")
+    assert (own.title, own.lr, own.training.crop) == ("bn+muon", 0.003, 0)
 
 
 def test_paths_start_from_where_they_were_written(read, tmp_path):

@@ -21,17 +21,18 @@ GIVEN = {"weights": "w.safetensors"}
 @pytest.mark.parametrize(
     ("settings", "rate"),
     [
-        (config(), 0.01),
-        (config(training={"batch_size": 2}), 0.01),
-        (config(training={"batch_size": 8}), 0.014),
-        (config(training={"batch_size": 16}), 0.02),
-        (config(training={"batch_size": 256}), 0.02),
-        (config(training={"batch_size": 16, "scale_lr": False}), 0.01),
-        (config(training={"batch_size": 16}, method={"norm": "bn"}), 0.01),
+        (config(), 0.005),
+        (config(training={"batch_size": 2}), 0.005),
+        (config(training={"batch_size": 8}), 0.0071),
+        (config(training={"batch_size": 16}), 0.01),
+        (config(training={"batch_size": 256}), 0.01),
+        (config(training={"batch_size": 16}, method={"rule": "fedavg"}), 0.02),
+        (config(training={"batch_size": 16, "scale_lr": False}), 0.005),
+        (config(training={"batch_size": 16}, method={"norm": "bn"}), 0.005),
         (config(training={"batch_size": 16}, method={"objective": "fedacg"}), 0.01),
-        (config({"name": "app"}, training={"batch_size": 16}), 0.01),
-        (config(GIVEN), 0.001),
-        (config(GIVEN, training={"scale_lr": False}), 0.01),
+        (config({"name": "app"}, training={"batch_size": 16}), 0.005),
+        (config(GIVEN), 0.0005),
+        (config(GIVEN, training={"scale_lr": False}), 0.005),
         (config(GIVEN, training={"lr": 0.5}), 0.5),
     ],
 )
@@ -41,7 +42,7 @@ def test_clients_work_out_the_servers_rate_from_what_they_are_sent(settings, rat
 
 def test_clients_are_sent_every_key_of_theirs_and_none_of_the_servers():
     sent = json.loads(config(GIVEN, round={"weighting": "uniform"}).recipe_json())
-    assert sent["training"] == config().training.model_dump() | {"lr": 0.001}
+    assert sent["training"] == config().training.model_dump() | {"lr": 0.0005}
     assert sent["round"] == {"clients": 10, "deterministic": False, "over_select": 1}
     assert "weights" not in sent["model"]
 
@@ -56,7 +57,7 @@ def test_only_asynchronous_training_serves_averaged_weights_by_default():
 
 
 def test_a_preset_fills_a_table_that_the_file_also_has():
-    norm = config(preset="accurate", method={"fedwon-hbn": {"first_share": 0.2}}).norm
+    norm = config(preset="paper", method={"hbn": {"first_share": 0.2}}).norm
     assert (norm.first_share, norm.start_from_data) == (0.2, False)
 
 
@@ -65,7 +66,9 @@ def test_a_sweep_tells_settings_apart_by_what_they_do():
         return key_of(settings_of(config(**tables)), "data")
 
     assert key() != key(method={"hbn": {"first_share": 0.5}})
-    assert key() == key(training={"scale_lr": False, "lr": 0.01, "clip": 10}, round={"clients": 10})
+    assert key() == key(
+        training={"scale_lr": False, "lr": 0.005, "clip": 10}, round={"clients": 10}
+    )
     assert key() == key(method={"fedprox": {"mu": 0.5}}, simulation={"processes": 2})
     assert key() != key(training={"scale_lr": False, "batch_size": 8}) != key(seed=2)
 

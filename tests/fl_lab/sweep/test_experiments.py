@@ -29,7 +29,7 @@ def test_every_cell_loads_and_no_two_are_the_same(file):
     assert len({config.model_dump_json() for config in found}) == len(found) > 0
 
 
-@pytest.mark.parametrize(("name", "finished"), [("headline", 4), ("stale", 12)])
+@pytest.mark.parametrize(("name", "finished"), [("headline", 4), ("stale", 18)])
 def test_copied_results_are_found_and_change_no_default(name, finished, tmp_path):
     """They come from several releases. `stale` relies on the newest defaults."""
     shutil.copytree(FOLDER / "results", tmp_path / "results")
@@ -59,7 +59,7 @@ def test_every_method_of_every_file_trains_a_toy_model():
 @pytest.mark.parametrize(
     ("name", "rates"),
     [
-        ("headline", {"hbn": 0.01, "bn": 0.01, "accurate": 0.003}),
+        ("headline", {"hbn": 0.01, "bn": 0.01, "fedacg": 0.003}),
         ("ablations", {"fixed-share": 0.01}),
     ],
 )

@@ -57,11 +57,12 @@ def test_cases_cross_the_grid_and_an_override_replaces_an_axis(write, tmp_path):
         f"{case}, {norm}, here" for case in ("plain", "prox") for norm in ("bn", "gn")
     ]
     configs = [*map(config_of, found[-1].cells)]
-    assert [(c.seed, c.rounds, c.title) for c in configs] == [(s, 7, "gn+fedprox") for s in (1, 2)]
+    expected = [(seed, 7, "gn+fedprox+muon") for seed in (1, 2)]
+    assert [(c.seed, c.rounds, c.title) for c in configs] == expected
     assert configs[0].simulation.data == str(tmp_path / "here")
     (only,) = read_sweep(file, ["method.norm=ln", "seed=9", "rounds=3"], ["prox"]).rows
     assert [(c.seed, c.rounds, c.title) for c in map(config_of, only.cells)] == [
-        (9, 3, "ln+fedprox")
+        (9, 3, "ln+fedprox+muon")
     ]
 
 
@@ -98,7 +99,7 @@ def test_a_cell_is_known_by_what_decides_its_result(write, tmp_path, images):
         return Cells().of(config_of(values | changes)).key
 
     moved = {"simulation.data": str(copy)}
-    assert key() == key(**moved, **{"training.lr": 0.01, "simulation.processes": 2})
+    assert key() == key(**moved, **{"training.lr": 0.005, "simulation.processes": 2})
     assert key() != key(seed=2)
     picture = next(copy.glob("train/*/*.png"))
     picture.write_bytes(picture.read_bytes()[::-1])

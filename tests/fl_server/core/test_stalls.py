@@ -154,7 +154,7 @@ def test_a_job_that_works_again_has_all_its_tries_back():
 def test_a_method_that_raises_while_the_file_is_read_is_named(hook, monkeypatch):
     monkeypatch.setattr(FedAvg, hook, lambda self, _: {}["lost"])
     with pytest.raises(UserError, match=r"KeyError: 'lost' \(in .*test_stalls.py line"):
-        Config.model_validate({"model": {"name": "simple-cnn"}})
+        Config.model_validate({"model": {"name": "simple-cnn"}, "preset": "paper"})
 
 
 GN = {"method": {"norm": "gn"}, "round": {"clients": 1, "lease_s": 600}}

@@ -30,6 +30,10 @@ def _does(kind: type[Objective], job: str) -> bool:
     return any(getattr(kind, hook) is not getattr(base, hook) for hook in _HOOKS[job])
 
 
+def acts_on_server(kind: type[Objective]) -> bool:
+    return _does(kind, _SERVER)
+
+
 def why_not_combined(kinds: Mapping[str, type[Objective]]) -> str | None:
     """Returns why these objectives, by their names, cannot be one."""
     for job in _HOOKS:
