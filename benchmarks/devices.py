@@ -10,6 +10,7 @@ relay on loopback.
 import asyncio
 import gc
 import json
+import math
 import random
 import resource
 import sys
@@ -48,7 +49,8 @@ STARTS_A_SECOND = 150
 @cache
 def manifest_of(megabytes, norm):
     """Under "hbn" it has one measured layer, and under "bn" none."""
-    shape = (round(megabytes * 1e6 / 4 / TENSORS),)
+    values = megabytes * 1e6 / 4 / TENSORS
+    shape = (rows := math.isqrt(round(values)), round(values / rows))
     entries = {f"w{n}": Entry(Spec(f"w{n}", "F32", shape), Role.TRAINED) for n in range(TENSORS)}
     if norm != "hbn":
         return Manifest(entries, {})

@@ -108,10 +108,11 @@ if __name__ == "__main__":
         for case in ((4, 0.6, 50, 5), (4, 45, 6, 3)):
             compare(sys.argv[1], *case)
     else:
-        for case in ((4, 45, 3), (4, 45, 30), (32, 45, 3), (2, 1000, 2)):
-            seconds, peak = fedkeel(*case)
+        cases = [(*own, "fedavg") for own in ((4, 45, 3), (4, 45, 30), (32, 45, 3), (2, 1000, 2))]
+        for *case, rule in [*cases, (4, 45, 6, "muon")]:
+            seconds, peak = fedkeel(*case, rule=rule)
             print(
-                "{} clients, {} MB, {} rounds:".format(*case),
+                "{} clients, {} MB, {} rounds, {}:".format(*case, rule),
                 f"{shown(seconds, ' s')}; peak {peak:.0f} MB",
                 flush=True,
             )

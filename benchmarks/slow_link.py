@@ -29,6 +29,11 @@ CLIENTS, ROUNDS, BYTES_A_SECOND, ONE_WAY_S = 4, 3, 10e6 / 8, 0.05
 QUIET = "FLWR_TELEMETRY_ENABLED=0", "FLWR_DISABLE_UPDATE_CHECK=1"
 
 
+def _write_unless_closed(writer, data):
+    if not writer.is_closing():
+        writer.write(data)
+
+
 class Link:
     def __init__(self, server):
         self.server, self.address = Address.parse(server, "the server"), free_address()
@@ -45,7 +50,7 @@ class Link:
             while data := await reader.read(1 << 14):
                 sent = max(self._free_at[way], loop.time()) + len(data) / BYTES_A_SECOND
                 self._free_at[way] = sent
-                loop.call_at(sent + ONE_WAY_S, writer.write, data)
+                loop.call_at(sent + ONE_WAY_S, _write_unless_closed, writer, data)
                 await asyncio.sleep(sent - loop.time() - ONE_WAY_S)  # So much may be queued.
         loop.call_at(max(self._free_at[way], loop.time()) + ONE_WAY_S + 0.001, writer.close)
 
