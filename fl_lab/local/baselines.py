@@ -107,6 +107,7 @@ def _settings(plan: Plan, rounds: int, pooled_sites: int, roster: int) -> Config
     participation = config.round.clients / len(_trainers(plan))
     tree = config.model_dump(exclude_unset=True, exclude={"transfer", "serving", "privacy"})
     tree["rounds"] = max(round(rounds * participation), 1)
+    tree.setdefault("method", {})["rule"] = config.method.rule  # Its default follows [privacy].
     tree["round"] = {"clients": 1, "roster": roster, "deterministic": True}
     tree["evaluation"] = {"every": 0, "average": config.average ** (1 / participation)}
     # `validation` decides whether val/ stands in for missing test samples.

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from fedkeel.settings.config_file import load
+from fedkeel.settings.config_file import load, validate
 from fl_lab.local import baselines
 from fl_lab.local.plan import make_plan
 from fl_lab.results import comparison
@@ -133,6 +133,16 @@ def test_baselines_of_a_partition_get_the_budget_of_the_sites_that_were_drawn(tm
     assert pooled.rounds * pooled.training.steps == 40 * 2 * 3
     assert pooled.training.lr_decay**pooled.rounds == pytest.approx(0.9**40)
     assert (pooled.norm.after, pooled.limits.update_norm) == (5, None)
+
+
+def test_a_baseline_has_the_rule_of_a_private_run(images):
+    privacy = {"level": "record", "epsilon": 8}
+    simulation = {"data": str(images), "clients": 3}
+    model = {"name": "simple-cnn", "classes": sorted(own.name for own in images.glob("train/*"))}
+    tree = {"model": model, "privacy": privacy, "simulation": simulation}
+    plan = make_plan(validate(tree, "the test"))
+    alone = baselines._settings(plan, rounds=10, pooled_sites=1, roster=2)
+    assert (alone.privacy.level, alone.method.rule, alone.lr) == (None, "fedavg", plan.config.lr)
 
 
 def test_baselines_without_test_data_are_refused_before_any_training(tmp_path):
