@@ -128,6 +128,9 @@ def _settings(plan: Plan, rounds: int, pooled_sites: int, roster: int) -> Config
         for key in _ROUND_NUMBERS:
             if key in tree.get("method", {}).get(name, {}) and (number := getattr(method, key)):
                 tree["method"][name][key] = max(round(number * participation), 1)
+    if getattr(config.norm, "local", None) == "first":  # Only a privacy level takes these two.
+        own = tree["method"][config.method.norm]
+        del own["local"], own["share"]
     tree.get("limits", {}).pop("update_norm", None)  # It was chosen for one site's updates.
     # Within one client there is nothing for personal layers to tell apart.
     if config.norm.personal:
