@@ -39,7 +39,8 @@ from fl_server.storage.ledger import Ledger
 from fl_server.store import store_of
 
 DEVICES, IMAGES, CLASSES, SIDE, UNITS = ("north", "south", "east"), 8, 10, 28, 256
-SETTINGS = 'rounds = 1\nmodel.name = "app"\nround.clients = 3\n'
+# Under FedAvg the model moves by the opened sum, so the attack can check its copy of that.
+SETTINGS = 'rounds = 1\nmodel.name = "app"\nmethod.rule = "fedavg"\nround.clients = 3\n'
 MOST_DRAWN = 24
 RECOVERED = 0.99  # The correlation from which a guess counts as the image itself.
 WEIGHT, BIAS, CHANGES = "0.weight", "0.bias", "training/changes"

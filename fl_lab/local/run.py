@@ -188,7 +188,7 @@ def _supervise(
     """Starts the server and client processes, and stops them when the run ends or fails."""
     config, cluster = plan.config, resources.cluster
     groups = plan.client_groups(processes)
-    settings = config.model_dump(exclude_unset=True)
+    settings = config.model_dump(exclude_unset=True, exclude_none=True)  # TOML has no null.
     replace_file(out / SETTINGS, tomli_w.dumps(settings).encode(errors="replace"))
     for name in _PRIVATE:
         make_folder(out / name, 0o700)
