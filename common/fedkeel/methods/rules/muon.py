@@ -44,10 +44,10 @@ class Muon(Rule):
         reach = self.reach / max(kept, 0.5)
         steps = {}
         for name in weights:
-            change = updates.change(name)
-            if change.ndim > 1 and (share := _share_to_even(change, state[name], kept < 1)):
+            change, last_step = updates.change(name), state[name]
+            if change.ndim > 1 and (share := _share_to_even(change, last_step, kept < 1)):
                 change = share * orthogonalised(change, reach) + (1 - share) * change
-            steps[name] = self.momentum * state[name] + change
+            steps[name] = self.momentum * last_step + change
         moved = {name: w + steps[name] for name, w in weights.items()}
         return moved, steps if kept == 1 else {name: kept * step for name, step in steps.items()}
 
@@ -59,8 +59,12 @@ def _share_to_even(change: Array, last_step: Array, is_stale: bool) -> float:
     right angle to the last step. In a simple model that clients train to the end, evening
     overshoots. The next change then points back or, if it is stale, on along the same swing.
     """
-    pairs = (change, last_step), (change, change), (last_step, last_step)
-    both, first, second = (float(np.multiply(a, b, dtype=float).sum()) for a, b in pairs)
-    if not (both < 0 or (is_stale and both > 0)):
+    along = _dot(change, last_step)
+    if not (along < 0 or (is_stale and along > 0)):
         return 1
-    return max(1 - (both / math.sqrt(first * second) / _SWINGING) ** 2, 0)
+    cosine = along / math.sqrt(_dot(change, change) * _dot(last_step, last_step))
+    return max(1 - (cosine / _SWINGING) ** 2, 0)
+
+
+def _dot(first: Array, second: Array) -> float:
+    return float(np.multiply(first, second, dtype=float).sum())
