@@ -96,15 +96,18 @@ def file(images, tmp_path):
     )
 
 
-def test_a_masked_run_matches_a_clear_one(file, tmp_path):
+# Muon strengthens a change's weak directions, and the masks' rounding with them.
+@pytest.mark.parametrize(("rule", "tolerance"), [("fedavg", 1e-6), ("muon", 2e-5)])
+def test_a_masked_run_matches_a_clear_one(file, tmp_path, rule, tolerance):
     models = []
     for masking in ("true", "false"):
-        answer("run", file, "--out", run := tmp_path / masking, f"--set=privacy.masking={masking}")
+        flags = f"--set=privacy.masking={masking}", f"--set=method.rule={rule}"
+        answer("run", file, "--out", run := tmp_path / masking, *flags)
         answer("export", run, "--out", run / "model.safetensors")
         models.append((load_file(run / "model.safetensors"), *history(run)))
     (masked, masked_row), (clear, clear_row) = models
     for name, array in clear.items():
-        np.testing.assert_allclose(masked[name], array, 1e-3, 2e-5, err_msg=name)
+        np.testing.assert_allclose(masked[name], array, 1e-3, tolerance, err_msg=name)
     assert masked_row["loss"] == pytest.approx(clear_row["loss"])
     assert masked_row["metrics"] == pytest.approx(clear_row["metrics"], abs=0.011)
 
