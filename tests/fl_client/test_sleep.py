@@ -38,6 +38,7 @@ def test_it_sleeps_in_a_paused_run_stays_online_and_wakes_for_its_task(
     server, fleet = daemons.server(rounds=10**6, round=RULES), connect(daemons.state)
     client = daemons.client(server.address, "a", device_data(["bag", "coat"], most=4), *flags)
     server.expect("round committed")
+    started = len(server.output)  # A slow first build makes a device unavailable for a moment.
     fleet.pause()
     asleep(client)
     heard, loads = fleet.clients("a")[0]["last_seen"], client.output.count("app loaded")
@@ -51,7 +52,7 @@ def test_it_sleeps_in_a_paused_run_stays_online_and_wakes_for_its_task(
     fleet.stop()
     client.finish()
     assert {row["attempts"] for row in history(daemons.state)} == {1}
-    assert "unavailable" not in server.output
+    assert "unavailable" not in server.output[started:]
 
 
 @pytest.mark.long
