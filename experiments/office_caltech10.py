@@ -22,7 +22,6 @@ EVALUATED = "evaluation.every=19"  # With 40 rounds, the late mean is of rounds 
 PERSONAL = "round.weighting=uniform", "serving.personal=true", "serving.steps=100"
 FEDAVG = "method.rule=fedavg"
 CASES = {
-    "default": (),
     "fedavg": (FEDAVG, "method.norm=bn"),
     "fedavg-at-hbns-rate": (FEDAVG, "method.norm=bn", "training.lr=0.02"),
     "hbn": (FEDAVG,),

@@ -53,6 +53,9 @@ def main(
     trained_only: Annotated[
         bool, typer.Option("--trained-only", help="Leave a frozen base out of --model-out.")
     ] = False,
+    no_fit: Annotated[
+        bool, typer.Option("--no-fit", help="Never fit --model-out's model to this site's data.")
+    ] = False,
     window: Annotated[
         str | None,
         typer.Option(metavar="HH:MM-HH:MM", help="Work only between these local times."),

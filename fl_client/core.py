@@ -85,6 +85,7 @@ class Deliver(NamedTuple):
 
     served: Served
     personal: str
+    is_final: bool = False  # Its run is over.
 
 
 class Work(NamedTuple):
@@ -134,7 +135,7 @@ class _Deliveries:
 
     def follow(self, answer: PollAnswer, personal: str) -> Generator[Effect, Any, bool]:
         """Writes the model if it has changed. Returns whether the final one needs another try."""
-        wanted = Deliver(answer.served, personal) if answer.served else None
+        wanted = Deliver(answer.served, personal, answer.over) if answer.served else None
         if wanted is None or _without_spend(wanted) == self._written:
             return False
         # A round waits for the task, and nobody for the model. But some clients are never idle.

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import structlog
 
@@ -30,6 +30,9 @@ from fl_client.handlers.base import Worker
 from fl_client.handlers.runner import Workers
 from fl_client.job import Job, Stopped
 from fl_client.state_folder import StateFolder
+
+if TYPE_CHECKING:
+    from fl_client.compute.trainer import Trainer
 
 log = structlog.get_logger()
 
@@ -84,7 +87,7 @@ class Recipient(NamedTuple):
     caller: pb.Caller
     folder: StateFolder
     app_parts: tuple[str, ...]
-    data: WatchedData | None  # Only a personal model needs it.
+    data: WatchedData | None  # Only a personal or fitted model needs it.
 
 
 class ModelOut:
@@ -97,8 +100,9 @@ class ModelOut:
         bundles: Bundles,
         trainers: Workers,
         trained_only: bool,
+        fits: bool,
     ) -> None:
-        self._trained_only = trained_only
+        self._trained_only, self._fits = trained_only, fits
         self._file, self._path, self._line = file, file.path, line_of(recipe.model)
         self._bundles = bundles
         self._trainers = trainers
@@ -190,29 +194,47 @@ class ModelOut:
             recipe.with_values({"model.mean": mean, "model.std": std}),
             number=served.version,
             weights=served.weights,
-            accuracy=None if recipe.personal else served.accuracy,
             epsilon=served.epsilon,
             ancestry=read_ancestry(served.spent),
             app_parts=client.app_parts,
         )
         if isinstance(trainer, Counter):
-            replace_file(self._path, export_of(NO_NETWORK, shared, {}).to_safetensors())
+            export = export_of(NO_NETWORK, shared, {}, accuracy=served.accuracy)
+            replace_file(self._path, export.to_safetensors())
             return
-        owners = {}
-        if recipe.personal:
-            assert client.data
-            own = dict(client.folder.blobs.open(wanted.personal)) if wanted.personal else {}
-            train, test = client.data.train, client.data.test
-            owners[name] = trainer.own_model(
-                Job(name, served.version, shared, own, train, test, stop)
-            )
+        own = self._own_tensors(trainer, client, wanted, shared, stop)
+        owners, accuracy = ({}, served.accuracy) if own is None else ({name: own}, None)
         slot, built = trainer.slot, self._bundles.built
         if self._trained_only:
             left_out = {n for n in slot.manifest.built if shared[n] is built[n]}
             shared = {n: array for n, array in shared.items() if n not in left_out}
         local = None if self._trained_only else slot.local_tensors()
-        export = export_of(slot.manifest, shared, owners, local=local)
+        export = export_of(slot.manifest, shared, owners, accuracy=accuracy, local=local)
         if export.is_whole:
             replace_file(self._path, export.to_safetensors())
         else:
             write_adapter(with_adapter_names(export), adapter_config(slot.model), self._path)
+
+    def _own_tensors(
+        self,
+        trainer: "Trainer",
+        client: Recipient,
+        wanted: Deliver,
+        shared: Arrays,
+        stop: threading.Event,
+    ) -> Arrays | None:
+        """Returns where this device's model differs from the shared one, if it has its own."""
+        from fl_client.compute.fitting import fit_if_better  # It loads PyTorch.
+
+        recipe, data = trainer.recipe, client.data
+        if data is None or not (recipe.personal or (self._fits and wanted.is_final)):
+            return None
+        own = dict(client.folder.blobs.open(wanted.personal)) if wanted.personal else {}
+        name, version = client.caller.client, wanted.served.version
+        job = Job(name, version, shared, own, data.train, data.test, stop)
+        if recipe.personal:
+            return trainer.own_model(job)
+        if fit_if_better(trainer, job) is None:
+            return None
+        log.info("model fitted to this site", why="that lowers its loss here; see --no-fit")
+        return trainer.slot.differences_from(shared)

@@ -57,6 +57,7 @@ class Options:
     server_name: str | None = None  # In the server's certificate, if that is not its host's.
     mirror: Callable[[str], None] | None = None  # Copies a client's state to a safer place.
     trained_only: bool = False  # `model_out` leaves out the frozen tensors that the app builds.
+    fit: bool = True  # `model_out` may get a finished model that is fitted to this site.
     gpu_turn: int = 0  # With "auto", the GPU to try first.
     isolation: "Isolation | None" = None  # For simulated clients, which share the app.
     note: Callable[[str], None] = log_note  # Is told what was concluded from the app.

@@ -47,6 +47,7 @@ def run(
     require_level: str | None = None,
     approve: bool = False,
     trust: Place | Sequence[Place] | None = None,
+    no_fit: bool = False,
 ) -> None:
     """Take part in a federation until its run is over. The arguments are `fl-client`'s flags.
 
@@ -135,6 +136,7 @@ def run(
             model_file,
             demands,
             trained_only=trained_only,
+            fit=not no_fit,
             insecure=insecure,
             library=library,
             needs_approval=approve,

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import threading
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -186,7 +187,9 @@ class Workshop:
             for note in runner.notes:
                 options.note(note)
             # It shares the runner's bundles, so that no weights are downloaded twice.
-            out = file and ModelOut(file, recipe, runner.bundles, trainers, options.trained_only)
+            out = file and ModelOut(
+                file, recipe, runner.bundles, trainers, options.trained_only, options.fit
+            )
             write = out.follow if out else None
             is_alone = len(clients) == 1  # Several clients fetch a model once, and share it.
             bundles = runner.bundles if is_alone else None
@@ -244,21 +247,25 @@ class Workshop:
         (client,) = self._machine.clients
         assert file
         folder, personal, data = StateFolder(folder_of_run(client.state, run.federation)), "", None
+        options = self._options
         if recipe.personal:
             (data,) = await self.read(recipe)
             journal = folder.journal
             for kept in (journal.applied, journal.candidate):
                 if kept and kept.task == applied_task and folder.federation == run.federation:
                     personal = kept.digest
+        elif options.fit and recipe.may_fit_to_sites:
+            with suppress(UserError):  # A device with no data for this run gets the shared model.
+                (data,) = await self.read(recipe)
         trainers = await self._workers(recipe, self._code.app)
         try:
             built = await trainers.use(lambda trainer: trainer.built(), "building the model")
             cache = Blobs(client.state / DELIVERY)
             bundles = Bundles(self._link, built.manifest, built.constants, cache)
-            out = ModelOut(file, recipe, bundles, trainers, self._options.trained_only)
+            out = ModelOut(file, recipe, bundles, trainers, options.trained_only, options.fit)
             caller = run._replace(federation=model).caller(client.name)
             recipient = Recipient(caller, folder, self.app_parts, data)
-            await out.write(recipient, Deliver(served, personal), threading.Event())
+            await out.write(recipient, Deliver(served, personal, True), threading.Event())
             return out.failure
         finally:
             trainers.close()

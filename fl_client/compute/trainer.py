@@ -369,7 +369,7 @@ class Trainer:
 
     def evaluate(self, job: Job, batch_size: int | None = None) -> Score:
         """Scores the received model on the client's samples, and leaves it in the slot."""
-        model = self._served(job)
+        model = self.served(job)
         return self.scorer.score(model, job.test, job.validation, batch_size, job.go_on)
 
     def count_right(self, job: Job) -> Score:
@@ -377,7 +377,7 @@ class Trainer:
 
         A split's samples are those that have an accuracy.
         """
-        model, scores = self._served(job), []
+        model, scores = self.served(job), []
         for data in (job.test, job.validation):
             each = []
             for index in range(len(data or ())):
@@ -393,10 +393,10 @@ class Trainer:
 
     def own_model(self, job: Job) -> dict[str, Array]:
         """Returns the tensors in which this client's own served model differs from the job's."""
-        self._served(job)
+        self.served(job)
         return self.slot.differences_from(job.shared)
 
-    def _served(self, job: Job) -> nn.Module:
+    def served(self, job: Job) -> nn.Module:
         """Loads the received model, fits it to this client as the settings say, and returns it.
 
         The first weights, version 0, are scored without `serving.personal`.
@@ -407,15 +407,28 @@ class Trainer:
             sample = random.permutation(len(own))[:ADOPTION_SAMPLES]
             self.recipe.norm.adopt(self.slot.model.eval(), self.read(job, own, sample))
         if job.version > 0 and self.recipe.serving.personal and job.train:
-            self._personalise(job, random)
+            self._personalise(job, random, self.recipe.serving.steps, self.recipe)
         return self.slot.model.eval()
 
-    def _personalise(self, job: Job, random: np.random.Generator) -> None:
-        """Fits the loaded model to the client's training data, as the [serving] table says."""
-        if steps := self.recipe.serving.steps:
+    def fitted(self, job: Job, steps: int, lr_scale: float) -> nn.Module:
+        """Returns the received model after so many more steps, at a multiple of the first rate."""
+        steady = {"schedule": "exponential", "lr_decay": 1, "warmup": 0}
+        training = self.recipe.training.model_copy(
+            update=steady | {"lr": self.recipe.lr * lr_scale}
+        )
+        recipe = self.recipe.with_values({"training": training})
+        self._personalise(job, self._begin(job, "fitting"), steps, recipe)
+        return self.slot.model.eval()
+
+    def _personalise(
+        self, job: Job, random: np.random.Generator, steps: int, recipe: Recipe
+    ) -> None:
+        """Trains the loaded model on the client's data, and gives it that data's statistics."""
+        if steps:
             self._version = job.version - 1  # An app is told of the round that made this version.
             task, site = self._local_training(job._replace(exchange=alone), random, steps)
-            if self.recipe.training.schedule == "cosine":  # It has reached 0 after the last round.
+            task.recipe = recipe
+            if recipe.training.schedule == "cosine":  # It has reached 0 after the last round.
                 task.version -= 1
             self._run(task, site, Plain().train)
         sample = random.permutation(len(job.train))[:ADOPTION_SAMPLES]

@@ -23,9 +23,16 @@ class CompareWithAlone(Handler):
         first = {n.removeprefix(FIRST): a for n, a in job.shared.items() if n.startswith(FIRST)}
         last = {name: array for name, array in job.shared.items() if not name.startswith(FIRST)}
         job = job._replace(validation=None)
-        federated = self.trainer.evaluate(job._replace(shared=last))
+        federated = self._score_served(job._replace(shared=last))
         alone = self._train_alone(job._replace(shared=first, salt=0))
         return Computed(Compared(self._figures(alone), self._figures(federated)), len(job.train))
+
+    def _score_served(self, job: Job) -> Score:
+        if isinstance(self.trainer, Counter):
+            return self.trainer.evaluate(job)
+        from fl_client.compute.fitting import score_if_fitted  # It loads PyTorch.
+
+        return score_if_fitted(self.trainer, job) or self.trainer.evaluate(job)
 
     def _train_alone(self, job: Job) -> Score:
         if isinstance(self.trainer, Counter):

@@ -8,9 +8,10 @@
 - `hosting` runs many clients in one process.
 - `trees` scores and runs trees.
 - `models` builds, scores and runs a trained model.
+- `fitting` fits a finished model to a site.
 - `trial` does one client's tasks without a server, for `fedkeel check`.
 
-Only `gpus` and the last two import torch.
+Only `gpus` and the last three import torch.
 """
 
 from fl_client.apps import load_app, running, source_digest

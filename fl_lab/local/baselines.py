@@ -10,6 +10,7 @@ from pathlib import Path
 from fedkeel.errors import UserError
 from fedkeel.settings.config import Config
 from fedkeel.settings.config_file import validate
+from fl_lab.local.fitted import fit_sites
 from fl_lab.local.plan import Plan
 from fl_lab.local.run import Resources, run_plan
 from fl_lab.local.shares import Share
@@ -54,6 +55,8 @@ def run_baselines(plan: Plan, federated: Version, out: Path, resources: Resource
 
     testers = list({tester.name: tester for _, tester in sites}.values())
     pooled = run("in one place", Path("pooled"), _pooled_share(plan), len(_trainers(plan)), testers)
+    shared_tests = any(tester.name != site.name for site, tester in sites)
+    fitted = fit_sites(plan, [] if shared_tests else testers, out)
     rows = []
     for site, tester in sites:
         alone = run(f"{site.name} alone", Path("alone", site.name), site, 1, [tester])
@@ -63,11 +66,11 @@ def run_baselines(plan: Plan, federated: Version, out: Path, resources: Resource
                 train_samples=len(site.train),
                 test_samples=len(tester.test),
                 alone=_scores(alone, tester),
-                federated=_scores(federated, tester),
+                federated=fitted.get(site.name) or _scores(federated, tester),
                 pooled=_scores(pooled, tester),
+                shared=_scores(federated, tester) if site.name in fitted else None,
             )
         )
-    shared_tests = any(tester.name != site.name for site, tester in sites)
     result = Comparison(round=federated.number, shared_tests=shared_tests, sites=rows)
     comparison.write(out, result)
     return result

@@ -15,12 +15,6 @@ def advice(config: Config, is_pretrained: bool) -> Iterator[str]:
     by_the_batch = config.method.norm in ("bn", "fedbn", "silobn")
     if config.model.weights and by_the_batch and config.training.batch_size <= 4:
         yield 'advice: batch norm on so few samples harms a pretrained model; use the norm "hbn"'
-    if config.simulation.partition == "folders" and not config.personal:
-        yield (
-            "advice: if the sites' inputs differ, one shared model may serve a small site worse "
-            'than training alone; try round.weighting = "uniform", serving.personal = true and '
-            "serving.steps = 100, and compare with `fedkeel run --baselines`"
-        )
 
 
 def _for_stale_updates(config: Config) -> Iterator[str]:

@@ -13,6 +13,7 @@ from fl_server.interface import stored
 
 FORMAT = 1
 BASELINES = "baselines"  # The folder, within a run's, that holds its baselines.
+FITTED = "fitted"  # The folder, within that one, of the models that were fitted to a site.
 TEST_LOSS = "test loss"
 _FILE = "comparison.json"
 
@@ -26,8 +27,9 @@ class Site(BaseModel):
     train_samples: int
     test_samples: int
     alone: Scores
-    federated: Scores
+    federated: Scores  # Of the model that the site is served.
     pooled: Scores
+    shared: Scores | None = None  # Of the shared model, if the site is served a fitted one.
 
 
 class Comparison(BaseModel):
@@ -53,10 +55,12 @@ def read(run: Path) -> Comparison | None:
 def describe(comparison: Comparison) -> str:
     """Says what the table's figures are."""
     tests = "the one test set" if comparison.shared_tests else "each site's own test samples"
+    fitted = ", ".join(site.name for site in comparison.sites if site.shared)
+    where = f" Federated: the shared model, fitted further for {fitted}; see {BASELINES}/{FITTED}."
     return (
         f"Scores after round {comparison.round}, on {tests}. Alone: trained on that site's data "
         "only. In one place: trained on all sites' data together. All three train for about the "
-        "same number of epochs."
+        f"same number of epochs.{where if fitted else ''}"
     )
 
 
@@ -64,10 +68,11 @@ def as_table(comparison: Comparison) -> Table:
     """Returns a row for each site and measure, and one with each measure's mean over the sites."""
     sites, measures = comparison.sites, _measures(comparison)
     rows: list[Row] = []
+    any_fitted = any(site.shared for site in sites)
     for measure in measures:
-        rows += [_row(site.name, [site], measure) for site in sites]
+        rows += [_row(site.name, [site], measure, any_fitted) for site in sites]
         if len(sites) > 1:
-            rows.append(_row("Mean over sites", sites, measure))
+            rows.append(_row("Mean over sites", sites, measure, any_fitted))
     return rows
 
 
@@ -83,7 +88,7 @@ def _measures(comparison: Comparison) -> list[str]:
     return [TEST_LOSS] if has_loss else sorted({name for scores in every for name in scores})
 
 
-def _row(title: str, sites: list[Site], measure: str) -> Row:
+def _row(title: str, sites: list[Site], measure: str, shows_shared: bool) -> Row:
     """Returns a row with the mean scores of these sites."""
 
     def mean(scores: list[Scores]) -> str:
@@ -92,12 +97,14 @@ def _row(title: str, sites: list[Site], measure: str) -> Row:
         return figure(measure, fmean(each[measure] for each in scores))
 
     is_one_site = len(sites) == 1
+    shared = {"Shared model": mean([site.shared or site.federated for site in sites])}
     return {
         "Site": title,
         "Training samples": sites[0].train_samples if is_one_site else "",
         "Test samples": sites[0].test_samples if is_one_site else "",
         "Measure": measure,
         "Alone": mean([site.alone for site in sites]),
+        **(shared if shows_shared else {}),
         "Federated": mean([site.federated for site in sites]),
         "In one place": mean([site.pooled for site in sites]),
     }

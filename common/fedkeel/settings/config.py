@@ -25,7 +25,7 @@ from fedkeel.privacy.settings import Privacy
 from fedkeel.settings.choices import choose, choose_objectives, one_of
 from fedkeel.settings.evaluation import Evaluation
 from fedkeel.settings.model import APP, TASKS, Model
-from fedkeel.settings.presets import PRESETS, is_cifar
+from fedkeel.settings.presets import FOR_IMAGES, PRESETS, is_cifar, preset_for
 from fedkeel.settings.privacy_checks import why_not_private
 from fedkeel.settings.training import ADAMW_LR, Count, Training
 from fedkeel.settings_base import Settings
@@ -38,6 +38,7 @@ MAX_CLIENTS = 10_000  # That one run holds at a time.
 MAX_DEVICES = 1_000_000
 FINE_TUNING_LR_SCALE = 0.1
 _REGRESSION_SHARE, _REGRESSION_LR_SCALE = 0.01, 0.3  # Measured in docs/results.md.
+_RULES_FOR_HIGHER_LR = "fedavg", "muon"  # Those under which larger batches were tried.
 _ASYNCHRONOUS_AVERAGE = 0.7
 _FOLLOWING = {"momentum", "warm_start", "moments"}  # HBN's settings for moments in every round.
 _NOISED_RULE = {"rule": "fedavgm", "fedavgm": {"momentum": 0.7}}
@@ -283,6 +284,16 @@ class Recipe(Settings):
     def personal(self) -> bool:
         """Whether each client ends with a model of its own."""
         return self.trains_personal_layers or self.serving.personal
+
+    @property
+    def may_fit_to_sites(self) -> bool:
+        """Whether a site may fit the finished model to its data, with nothing set in [serving].
+
+        Under a privacy level, that would put data with no noise into the site's model.
+        """
+        is_classifier = self.has_network and self.rounds and self.model.classes
+        has_own_loss = "loss" in self.objective.overrides
+        return bool(is_classifier) and not (self.personal or self.privacy.level or has_own_loss)
 
     @property
     def measures_first(self) -> bool:
@@ -537,7 +548,7 @@ class Config(Recipe):
     @classmethod
     def _fill_from_preset(cls, tree: Any) -> Any:
         with suppress(LookupError, TypeError, ValueError, AttributeError):  # Reported later.
-            return _with_defaults(tree, PRESETS[choose(PRESETS, tree["preset"])])
+            return _with_defaults(tree, preset_for(choose(PRESETS, tree["preset"]), tree["model"]))
         return tree
 
     @model_validator(mode="before")
@@ -547,6 +558,22 @@ class Config(Recipe):
             if is_cifar(tree["model"]["classes"]):
                 return _with_defaults(tree, {"training": {"flip": True}})
         return tree
+
+    @model_validator(mode="after")
+    def _defaults_for_images(self) -> Self:
+        """Gives a built-in model of images the defaults that were chosen for it under Muon.
+
+        The keys stay unset, as the rule's does.
+        """
+        built_in = self.model.built_in
+        if self.method.rule != "muon" or not built_in or built_in.tabular:
+            return self
+        for key, (value, unless) in FOR_IMAGES.items():
+            if not any(map(self.sets, (key, *unless))):
+                table, name = key.split(".")
+                vars(self)[table] = vars(self)[table].model_copy(update={name: value})
+                vars(self)[table].model_fields_set.remove(name)
+        return self
 
     @model_validator(mode="after")
     def _check_privacy(self) -> Self:
@@ -618,7 +645,7 @@ class Config(Recipe):
         if not (built_in and self.method.norm == "hbn" and self.training.optimiser == "sgd"):
             return self.usual_lr
         scale = _REGRESSION_LR_SCALE if built_in.tabular and self.model.is_regression else 1
-        if self.title in ("hbn", "hbn+muon"):
+        if self.method.objective == "plain" and self.method.rule in _RULES_FOR_HIGHER_LR:
             scale *= min(max(math.sqrt(self.training.batch_size / 4), 1), 2)
         return self.usual_lr if scale == 1 else float(f"{self.usual_lr * scale:.2g}")
 

@@ -15,6 +15,9 @@ _WORDS_OF_ERRORS = {
 }
 _CHANGED_SINCE = {
     "method.rule": "fedavg",
+    "round.weighting": "samples",
+    "training.schedule": "exponential",
+    "training.crop": 4,
     "training.flip": True,
     "evaluation.validation": False,
     "model.frozen": "sent",

@@ -30,12 +30,6 @@ def gather(
     model = read_model(folder, which)
     warn_of_damage(model.history)
     owners = _personal_tensors(model, folder, clients, all_clients)
-    # The export needs only the parts of an app that every client had. A part that only some had
-    # merely brought those clients' data into the form that the others already used.
-    trainers = [client for client in model.history.clients if client.applied]
-    if model.history.applied_tasks and not trainers:  # They have all given up their seats.
-        trainers = model.history.clients
-    parts = [set(client.app_parts) for client in trainers]
     # A version is served with statistics from later releases, and is chosen by later scores.
     spends = (v.epsilon for v in model.history.versions if v.epsilon is not None)
     export = stock_export(
@@ -48,9 +42,21 @@ def gather(
         accuracy=_score_of(model.config, model.version, [*owners]),
         epsilon=max(spends, default=None),
         ancestry=model.history.ancestry,
-        app_parts=set.intersection(*parts) if parts else (),
+        app_parts=app_parts_of(model),
     )
     return Gathered(export, model.version, model.passed_over)
+
+
+def app_parts_of(model: StoredModel) -> set[str]:
+    """Returns the parts of an app that every client had, which are all that an export needs.
+
+    A part that only some had merely brought their data into the form that the others used.
+    """
+    trainers = [client for client in model.history.clients if client.applied]
+    if model.history.applied_tasks and not trainers:  # They have all given up their seats.
+        trainers = model.history.clients
+    parts = [set(client.app_parts) for client in trainers]
+    return set.intersection(*parts) if parts else set()
 
 
 def app_of_run(folder: Path) -> str | None:

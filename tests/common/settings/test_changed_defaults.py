@@ -189,3 +189,51 @@ def test_what_began_under_the_earlier_accurate_preset_keeps_that(tmp_path):
     assert stored_settings(cell) == then
     with pytest.raises(UserError, match=r"its training\.crop is 4"):
         resumed(tmp_path / "other", then, config(preset="accurate", training={"crop": 1}))
+
+
+CNN = {"model": {"name": "simple-cnn"}}
+PLAIN_STEPS, IMAGE_STEPS = ("exponential", 4, "samples"), ("cosine", 2, "uniform")
+
+
+def steps_of(settings):
+    return settings.training.schedule, settings.training.crop, settings.round.weighting
+
+
+@pytest.mark.parametrize(
+    ("tables", "expected"),
+    [
+        (CNN, IMAGE_STEPS),
+        (CNN | {"training": {"lr_decay": 0.9}}, ("exponential", 2, "uniform")),
+        (CNN | {"training": {"steps": 5, "crop": 4}}, ("cosine", 4, "samples")),
+        (CNN | {"preset": "paper"}, PLAIN_STEPS),
+        (CNN | {"privacy": {"level": "record", "epsilon": 8}}, PLAIN_STEPS),
+        ({"model": {"name": "mlp", "label": "y"}, "method": {"rule": "muon"}}, PLAIN_STEPS),
+        ({}, PLAIN_STEPS),
+    ],
+)
+def test_a_built_in_model_of_images_has_defaults_of_its_own(tables, expected):
+    settings = config(**tables)
+    assert steps_of(settings) == expected
+    assert steps_of(Recipe.model_validate_json(settings.recipe_json()))[:2] == expected[:2]
+    assert steps_of(from_stored(stored_settings(settings), "the test")) == expected
+    assert not settings.training.flip
+
+
+def test_those_defaults_follow_later_keys_and_spare_what_began_without_them(tmp_path):
+    assert steps_of(with_keys(config(**CNN), {"method.rule": "fedavg"}, "a flag")) == PLAIN_STEPS
+    then = stored_settings(config(**CNN, method={"rule": "fedavg"}))
+    assert stored_settings(resumed(tmp_path / "run", then, config(**CNN))) == then
+    assert steps_of(with_earlier_defaults(config(**CNN), 2)) == PLAIN_STEPS
+
+
+def test_the_accurate_preset_leaves_out_what_would_harm_a_model():
+    def added_to(**model):
+        plain, accurate = (config(model=model, **own) for own in ({}, {"preset": "accurate"}))
+        before, after = plain.model_dump(), accurate.model_dump()
+        return accurate, {table for table in after if after[table] != before[table]}
+
+    assert added_to(name="MLP", label="y")[1] == set()
+    pretrained, tables = added_to(name="resnet18", weights="first.safetensors")
+    assert (tables, pretrained.lr, pretrained.training.flip) == ({"training"}, 0.0005, True)
+    regression, _ = added_to(name="simple-cnn", task="regression")
+    assert (regression.method.norm, regression.training.label_smoothing) == ("fedwon-hbn", 0)

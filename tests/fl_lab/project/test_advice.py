@@ -21,8 +21,7 @@ STALE = {"round": {"in_flight": 13}}
         (WEIGHTS | {"method": {"norm": "bn"}}, False, ['use the norm "hbn"']),
         ({"preset": "accurate"}, True, ['use the norm "hbn"']),
         ({"preset": "paper"}, True, ["set first_share = 0.01"]),
-        ({"simulation": {"partition": "folders"}}, False, ["serving.personal = true"]),
-        ({"simulation": {"partition": "folders"}, "serving": {"personal": True}}, False, []),
+        (WEIGHTS | {"preset": "accurate"}, True, []),
     ],
 )
 def test_advice_is_given_only_where_it_applies(tables, is_pretrained, expected):
