@@ -563,10 +563,10 @@ class Config(Recipe):
     def _defaults_for_images(self) -> Self:
         """Gives a built-in model of images the defaults that were chosen for it under Muon.
 
-        The keys stay unset, as the rule's does.
+        They are for training from scratch. The keys stay unset, as the rule's does.
         """
         built_in = self.model.built_in
-        if self.method.rule != "muon" or not built_in or built_in.tabular:
+        if self.method.rule != "muon" or not built_in or built_in.tabular or self.model.weights:
             return self
         for key, (value, unless) in FOR_IMAGES.items():
             if not any(map(self.sets, (key, *unless))):

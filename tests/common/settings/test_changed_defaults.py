@@ -234,6 +234,7 @@ def test_the_accurate_preset_leaves_out_what_would_harm_a_model():
 
     assert added_to(name="MLP", label="y")[1] == set()
     pretrained, tables = added_to(name="resnet18", weights="first.safetensors")
+    assert steps_of(pretrained) == PLAIN_STEPS
     assert (tables, pretrained.lr, pretrained.training.flip) == ({"training"}, 0.0005, True)
     regression, _ = added_to(name="simple-cnn", task="regression")
     assert (regression.method.norm, regression.training.label_smoothing) == ("fedwon-hbn", 0)
