@@ -24,7 +24,7 @@ from fedkeel.aggregators.fixed_point import MOST_BLUR, Form, Sums, Term
 from fedkeel.errors import TaskError, invalid
 from fedkeel.methods import buffers
 from fedkeel.methods.norms.fbn import Fbn
-from fedkeel.methods.updates import Summed, Update, Updates
+from fedkeel.methods.updates import Averaging, Summed, Update, Updates
 from fedkeel.privacy import additive, noise
 from fedkeel.privacy.accounting import Release
 from fedkeel.privacy.additive import SummedUpdates
@@ -148,9 +148,10 @@ class MeanUpdate(Vector[Result, RoundUpdates]):
             for p in parts
         ]
         names = Counter(name for part in parts for name in sorted(part.result.figures))
-        loss = _mean(TRAINING_LOSS, parts) if names.pop(TRAINING_LOSS, 0) else None
-        reported = {name: _mean(name, parts) for name, _ in names.most_common(MAX_METRICS)}
-        return RoundUpdates(Updates(each, self.config.averaging), loss, reported)
+        averaging = self.config.averaging
+        loss = _mean(TRAINING_LOSS, parts, averaging) if names.pop(TRAINING_LOSS, 0) else None
+        reported = {n: _mean(n, parts, averaging) for n, _ in names.most_common(MAX_METRICS)}
+        return RoundUpdates(Updates(each, averaging), loss, reported)
 
     # Under noise.
 
@@ -318,7 +319,9 @@ class MeanUpdate(Vector[Result, RoundUpdates]):
         return SummedUpdates(update, len(parts), changes, channels, has_late)
 
 
-def _mean(name: str, parts: Sequence[Part]) -> float:
+def _mean(name: str, parts: Sequence[Part], averaging: Averaging) -> float:
+    """Weights a figure as the updates are weighted, which is all that a masked sum can do."""
     given = [part for part in parts if name in part.result.figures]
-    total = sum(part.result.figures[name] * part.samples for part in given)
-    return total / sum(part.samples for part in given)
+    weights = averaging.capped([part.samples for part in given])
+    total = sum(part.result.figures[name] * w for part, w in zip(given, weights, strict=True))
+    return total / sum(weights)

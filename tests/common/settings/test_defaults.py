@@ -42,7 +42,7 @@ def test_clients_work_out_the_servers_rate_from_what_they_are_sent(settings, rat
 
 def test_clients_are_sent_every_key_of_theirs_and_none_of_the_servers():
     sent = json.loads(config(GIVEN, round={"weighting": "uniform"}).recipe_json())
-    assert sent["training"] == config().training.model_dump() | {"lr": 0.0005}
+    assert sent["training"] == config(GIVEN).training.model_dump() | {"lr": 0.0005}
     assert sent["round"] == {"clients": 10, "deterministic": False, "over_select": 1}
     assert "weights" not in sent["model"]
 
