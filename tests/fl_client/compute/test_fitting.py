@@ -107,6 +107,7 @@ MODEL = {"name": "app", "label": "y", "features": ["a", "b"], "classes": ["0", "
 MODEL |= {"mean": [0, 0], "std": [1, 1]}
 
 
+@pytest.mark.long
 def test_a_device_ends_with_a_fitted_model_unless_its_owner_declines(daemons, sites, tmp_path):
     server = daemons.server(rounds=3, model=MODEL, round={"clients": 3, "deterministic": True})
     devices = {"big": ("big",), "small": ("small",), "declines": ("small", "--no-fit")}
