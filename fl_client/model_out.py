@@ -229,11 +229,11 @@ class ModelOut:
         recipe, data = trainer.recipe, client.data
         if data is None or not (recipe.personal or (self._fits and wanted.is_final)):
             return None
-        own = dict(client.folder.blobs.open(wanted.personal)) if wanted.personal else {}
         name, version = client.caller.client, wanted.served.version
-        job = Job(name, version, shared, own, data.train, data.test, stop)
+        job = Job(name, version, shared, {}, data.train, data.test, stop)
         if recipe.personal:
-            return trainer.own_model(job)
+            own = dict(client.folder.blobs.open(wanted.personal)) if wanted.personal else {}
+            return trainer.own_model(job._replace(personal=own))
         if fit_if_better(trainer, job) is None:
             return None
         log.info("model fitted to this site", why="that lowers its loss here; see --no-fit")

@@ -412,11 +412,8 @@ class Trainer:
 
     def fitted(self, job: Job, steps: int, lr_scale: float) -> nn.Module:
         """Returns the received model after so many more steps, at a multiple of the first rate."""
-        steady = {"schedule": "exponential", "lr_decay": 1, "warmup": 0}
-        training = self.recipe.training.model_copy(
-            update=steady | {"lr": self.recipe.lr * lr_scale}
-        )
-        recipe = self.recipe.with_values({"training": training})
+        steady = {"training.schedule": "exponential", "training.lr_decay": 1, "training.warmup": 0}
+        recipe = self.recipe.with_values(steady | {"training.lr": self.recipe.lr * lr_scale})
         self._personalise(job, self._begin(job, "fitting"), steps, recipe)
         return self.slot.model.eval()
 
