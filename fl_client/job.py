@@ -50,6 +50,7 @@ class Job(NamedTuple):
     member: GroupMember | None = None  # In a masked pass.
     is_thinned: bool = False  # `train` is then a secret part of the samples.
     rival: RivalScore | None = None
+    may_fit: bool = True  # Whether the site's owner lets a finished model be fitted to it.
 
     @property
     def any_data(self) -> Data:

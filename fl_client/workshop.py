@@ -182,7 +182,7 @@ class Workshop:
         try:
             with unfit_on_error():
                 runner = await TaskRunner.open(trainers, link, metrics, clients[0].folder.constants)
-            runner.isolation = options.isolation
+            runner.isolation, runner.may_fit = options.isolation, options.fit
             runner.score_rival = partial(self._score_rival, recipe)
             for note in runner.notes:
                 options.note(note)

@@ -22,7 +22,9 @@ from fl_client.data.base import Data
 from fl_client.job import Job
 
 STEPS, LR_SCALE = 100, 0.1
-LEAST_GAIN = 0.1  # In the loss. On sites that were alike it moved by at most 0.01.
+# The loss must fall by this much, or by this factor, which shows even on samples that the model has
+# learnt by heart. On sites that were alike, it fell by at most 0.01, and by a factor below 3.
+LEAST_GAIN, LEAST_FACTOR = 0.1, 3
 FEWEST_OF_A_CLASS = 3
 _JUDGED_PART, _MOST_JUDGED = 4, 32  # A quarter of each class, and at most so many samples.
 
@@ -36,12 +38,11 @@ def fit_if_better(trainer: Trainer, job: Job) -> nn.Module | None:
     judged = [own[: min(max(len(own) // _JUDGED_PART, 1), _MOST_JUDGED)] for own in by_class]
     classes = [job.train.subset(own) for own in judged]
     before = _balanced_loss(trainer, job, trainer.served(job), classes)
-    if not before > LEAST_GAIN:
-        return None
+    to_beat = max(before - LEAST_GAIN, before / LEAST_FACTOR)
     rest = job.train.subset(np.setdiff1d(np.arange(len(job.train)), np.concatenate(judged)))
     with suppress(TaskError):  # Such as training that diverges. The shared model will do then.
         tried = trainer.fitted(job._replace(train=rest), STEPS, LR_SCALE)
-        if _balanced_loss(trainer, job, tried, classes) < before - LEAST_GAIN:
+        if _balanced_loss(trainer, job, tried, classes) < to_beat:
             return trainer.fitted(job, STEPS, LR_SCALE)
     return None
 
@@ -58,7 +59,8 @@ def _samples_by_class(trainer: Trainer, job: Job) -> list[Array]:
     A site that lacks a class would make the model forget it, and could not tell.
     """
     recipe = trainer.recipe
-    if not (recipe.may_fit_to_sites and job.train) or trainer.app.train or trainer.app.evaluate:
+    has_own_loops = trainer.app.train or trainer.app.evaluate
+    if has_own_loops or not (job.may_fit and recipe.may_fit_to_sites and job.train):
         return []
     if (labels := job.train.labels()) is None or labels.shape != (len(job.train),):
         return []

@@ -3,10 +3,9 @@
 import structlog
 
 from fedkeel.aggregators.baselines import LOSS, Compared
+from fedkeel.aggregators.scores import metrics_of
 from fedkeel.process.disk import write_json
-from fedkeel.protocol import regression
-from fedkeel.protocol.tasks import FIRST, TEST, Score
-from fedkeel.tensors.class_counts import ClassCounts
+from fedkeel.protocol.tasks import FIRST, Score
 from fl_client.counter import Counter
 from fl_client.handlers.base import Computed, Handler
 from fl_client.job import Job
@@ -42,10 +41,7 @@ class CompareWithAlone(Handler):
         return train_alone(self.trainer, job, self.task.size)
 
     def _figures(self, score: Score) -> dict[str, float]:
-        recipe = self.trainer.recipe
-        counts = ClassCounts.from_arrays(score.class_counts, TEST)
-        figures = regression.finished(score.means, recipe.model.label_std)
-        figures |= counts.metrics(recipe.evaluation.metrics)
+        figures = metrics_of(score, self.trainer.recipe)
         return figures | ({} if score.loss is None else {LOSS: score.loss})
 
     def report(

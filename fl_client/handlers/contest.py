@@ -5,11 +5,11 @@ import math
 import structlog
 
 from fedkeel.aggregators.gains import Gain
+from fedkeel.aggregators.scores import metrics_of
 from fedkeel.errors import TaskError
 from fedkeel.protocol import regression
 from fedkeel.protocol.tasks import CLIENT_MEAN, Score
 from fedkeel.settings.config import Recipe
-from fedkeel.tensors.class_counts import ClassCounts
 from fl_client.handlers.base import Computed, Handler
 from fl_client.job import Job
 
@@ -23,11 +23,7 @@ def figures_of(score: Score, recipe: Recipe) -> dict[str, dict[str, float]]:
     by_split = {}
     for split, own in score.splits.items():
         figures = {} if own.loss is None else dict.fromkeys(("loss", "test_loss"), own.loss)
-        figures |= regression.finished(own.means, recipe.model.label_std)
-        figures |= ClassCounts.from_arrays(score.class_counts, split).metrics(
-            recipe.evaluation.metrics
-        )
-        by_split[split] = figures | {SAMPLES: own.samples}
+        by_split[split] = figures | metrics_of(score, recipe, split) | {SAMPLES: own.samples}
     return by_split
 
 

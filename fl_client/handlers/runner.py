@@ -105,6 +105,7 @@ class TaskRunner:
         self.notes = built.notes
         self.isolation: Isolation | None = None  # Only simulated clients share an app.
         self.score_rival: ScoreRival | None = None
+        self.may_fit = True
         self._trainers = trainers
         self._link = link
         self._metrics = metrics
@@ -138,6 +139,7 @@ class TaskRunner:
         data, exchange = client_state.data, self._exchange(client_state, work.task, stop)
         name, version = client_state.caller.client, work.task.version
         job = Job(name, version, scope.model, {}, data.train, data.test, stop, exchange)
+        job = job._replace(may_fit=self.may_fit)
         if kind == Kind.CONTEST:
             rival = await self._rival(client_state, work.task, stop)
             if not isinstance(rival, RivalScore):

@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from fedkeel.aggregators.scores import metrics_of
 from fedkeel.exports import stock_export
 from fedkeel.process.disk import make_folder, replace_file
-from fedkeel.protocol.tasks import TEST
-from fedkeel.tensors.class_counts import ClassCounts
 from fl_lab.local.plan import Plan
 from fl_lab.local.shares import Share
 from fl_lab.results.comparison import BASELINES, FITTED, TEST_LOSS, Scores
@@ -29,8 +28,7 @@ def fit_sites(plan: Plan, sites: Sequence[Share], out: Path) -> dict[str, Scores
         if not (fitted := fitter.fit(site.name, plan.data(site))):
             continue
         tensors, score = fitted
-        counts = ClassCounts.from_arrays(score.class_counts, TEST)
-        scores[site.name] = score.means | counts.metrics(plan.config.evaluation.metrics)
+        scores[site.name] = metrics_of(score, plan.config)
         scores[site.name] |= {} if score.loss is None else {TEST_LOSS: score.loss}
         export = stock_export(
             model.config,

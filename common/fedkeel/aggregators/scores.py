@@ -15,6 +15,7 @@ from fedkeel.aggregators.checks import MAX_VALUE, check_loss, check_metrics
 from fedkeel.aggregators.fixed_point import Form, Sums, Term
 from fedkeel.errors import TaskError, invalid
 from fedkeel.privacy.opening import SpoiledSum
+from fedkeel.protocol import regression
 from fedkeel.protocol.tasks import (
     ACCURACY,
     LOSS,
@@ -28,11 +29,19 @@ from fedkeel.protocol.tasks import (
     Result,
     Score,
 )
+from fedkeel.settings.config import Recipe
 from fedkeel.tensors.bundles import Array, Arrays, Layout
 from fedkeel.tensors.class_counts import ClassCounts
 
 _POOLS, _DOES_NOT_POOL = "mean", "client-mean"  # Begin the name of a metric's term.
 _METRIC = re.compile(f"({_POOLS}|{_DOES_NOT_POOL})/({METRIC_NAME}|{LOSS})")
+
+
+def metrics_of(score: Score, recipe: Recipe, split: str = TEST) -> dict[str, float]:
+    """Returns one device's metrics on a split, as a run's history names them."""
+    means = score.splits[split].means if split in score.splits else {}
+    counted = ClassCounts.from_arrays(score.class_counts, split).metrics(recipe.evaluation.metrics)
+    return regression.finished(means, recipe.model.label_std) | counted
 
 
 class PooledScores(Additive[Score, dict[str, Score]]):

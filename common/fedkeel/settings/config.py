@@ -344,6 +344,12 @@ class Recipe(Settings):
         table, _, leaf = key.rpartition(".")
         return leaf in self.value_of(table).model_fields_set
 
+    def _set_default(self, key: str, value: object) -> None:
+        """The key stays unset, so it follows later keys, and a stored run keeps what it has."""
+        table, name = key.split(".")
+        vars(self)[table] = vars(self)[table].model_copy(update={name: value})
+        vars(self)[table].model_fields_set.remove(name)
+
     def with_values(self, values: Mapping[str, Any]) -> Self:
         """Returns these settings with some keys, such as "training.lr", set to valid values."""
         changed = self
@@ -441,18 +447,14 @@ class Recipe(Settings):
 
     @model_validator(mode="after")
     def _default_rule(self) -> Self:
-        """Makes Muon the rule of a network, apart from the cases that docs/methods.md lists.
-
-        The key stays unset, so it follows later keys, and a stored run keeps the rule that it has.
-        """
+        """Makes Muon the rule of a network, apart from the cases that docs/methods.md lists."""
         model, method = self.model, self.method
         trains_network = self.rounds and self.survey != "only" and not model.is_trees
         is_of_table = model.built_in and model.built_in.tabular
         has_own_step = any(acts_on_server(type(getattr(method, n))) for n in method.objectives)
         is_decided = self.sets("method.rule") or self.privacy.level or has_own_step
         if trains_network and not (is_of_table or is_decided):
-            vars(self)["method"] = method.model_copy(update={"rule": "muon"})
-            self.method.model_fields_set.remove("rule")
+            self._set_default("method.rule", "muon")
         return self
 
     @model_validator(mode="after")
@@ -563,16 +565,14 @@ class Config(Recipe):
     def _defaults_for_images(self) -> Self:
         """Gives a built-in model of images the defaults that were chosen for it under Muon.
 
-        They are for training from scratch. The keys stay unset, as the rule's does.
+        They are for training from scratch.
         """
         built_in = self.model.built_in
         if self.method.rule != "muon" or not built_in or built_in.tabular or self.model.weights:
             return self
         for key, (value, unless) in FOR_IMAGES.items():
             if not any(map(self.sets, (key, *unless))):
-                table, name = key.split(".")
-                vars(self)[table] = vars(self)[table].model_copy(update={name: value})
-                vars(self)[table].model_fields_set.remove(name)
+                self._set_default(key, value)
         return self
 
     @model_validator(mode="after")

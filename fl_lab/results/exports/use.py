@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, TextIO
 
 import numpy as np
 
+from fedkeel.aggregators.scores import metrics_of
 from fedkeel.app import App
 from fedkeel.errors import UserError
 from fedkeel.exports import SAFETENSORS, check_app, config_of, form_of
-from fedkeel.protocol import regression
 from fedkeel.protocol.tasks import TEST
 from fedkeel.settings.config import Config
 from fedkeel.tensors.bundles import Array
@@ -54,8 +54,7 @@ def evaluate(path: Path, root: Path, app: App) -> Scores:
     return Scores(
         samples=score.samples,
         loss=score.loss,
-        metrics=regression.finished(score.means, config.model.label_std)
-        | counts.metrics(config.evaluation.metrics),
+        metrics=metrics_of(score, config),
         confusion=[] if counts.confusion is None else counts.confusion.tolist(),
     )
 

@@ -1,6 +1,8 @@
 """A site gets a fitted model only where its own inputs call for one."""
 
+import json
 import threading
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -15,8 +17,9 @@ from fl_client.compute.fitting import fit_if_better, score_if_fitted
 from fl_client.data.datasets import Examples
 from fl_client.job import Job
 from fl_lab.results import comparison
-from tests.support.daemons import answer, succeeds
+from tests.support.daemons import answer, succeeds, wait_until, write_config
 from tests.support.in_process import InProcessRun, samples
+from tests.support.standing import Standing
 
 THREE = {"classes": ["a", "b", "c"]}
 
@@ -47,6 +50,24 @@ def test_a_site_with_inputs_of_its_own_gets_a_better_model_whatever_its_test_sam
     assert fit_if_better(trainer, job_on(trained, train, samples(9, 4, shift=-5)))
     again = trainer.slot.differences_from(job.shared)
     assert all(np.array_equal(first[name], again[name]) for name in first)
+
+
+@pytest.mark.parametrize(
+    ("losses", "is_fitted"),
+    [
+        ((1.0, 0.8), True),
+        ((1.0, 0.95), False),
+        ((0.009, 0.002), True),
+        ((0.009, 0.004), False),
+        ((0.0, 0.0), False),
+        ((np.nan, 0.1), False),
+    ],
+)
+def test_the_loss_must_fall_by_an_amount_or_a_factor(trained, monkeypatch, losses, is_fitted):
+    monkeypatch.setattr("fl_client.compute.fitting.STEPS", 1)
+    monkeypatch.setattr("fl_client.compute.fitting._balanced_loss", Mock(side_effect=losses))
+    job = job_on(trained, samples(60, 2), samples(9, 3))
+    assert (fit_if_better(trained.trainers["c0"], job) is not None) == is_fitted
 
 
 @pytest.mark.parametrize(
@@ -125,6 +146,24 @@ def test_a_device_ends_with_a_fitted_model_unless_its_owner_declines(daemons, si
     about = Export.read(files["small"]).about
     assert (about["clients"], about["accuracy"]) == (["small"], None)
     assert "model fitted to this site" in clients[1].output
+
+
+@pytest.mark.long
+def test_a_promoted_model_is_fitted_and_a_declined_fit_is_not_scored(daemons, sites, tmp_path):
+    standing, app = Standing(daemons), ("--app", tmp_path / "app.py")
+    standing.start()
+    daemons.client(standing.address, "big", sites / "big", *app, "--stay")
+    daemons.client(standing.address, "declines", sites / "small", *app, "--stay", "--no-fit")
+    write_config(standing.file, rounds=3, model=MODEL, round={"clients": 2, "deterministic": True})
+    standing.fleet.submit(standing.file, "first", baselines=True)
+    assert standing.fleet.wait("first")["promotion"].startswith("promoted")
+    file = tmp_path / "small.safetensors"
+    daemons.client(standing.address, "small", sites / "small", *app, "--stay", "--model-out", file)
+    wait_until(file.exists)
+    answer("export", standing.state, "--out", shared := tmp_path / "shared.safetensors")
+    assert accuracy(file, "small") > 0.85 > 0.7 > accuracy(shared, "small")
+    told = json.loads((daemons.folder / "declines" / "baseline.json").read_text())
+    assert told["federated"]["accuracy"] == pytest.approx(accuracy(shared, "small"))
 
 
 @pytest.mark.long
