@@ -38,6 +38,8 @@ def fit_if_better(trainer: Trainer, job: Job) -> nn.Module | None:
     judged = [own[: min(max(len(own) // _JUDGED_PART, 1), _MOST_JUDGED)] for own in by_class]
     classes = [job.train.subset(own) for own in judged]
     before = _balanced_loss(trainer, job, trainer.served(job), classes)
+    if not before > 0:  # No fit can beat 0, or NaN.
+        return None
     to_beat = max(before - LEAST_GAIN, before / LEAST_FACTOR)
     rest = job.train.subset(np.setdiff1d(np.arange(len(job.train)), np.concatenate(judged)))
     with suppress(TaskError):  # Such as training that diverges. The shared model will do then.

@@ -92,10 +92,22 @@ class ModelSlot:
         Some must also not be the seed's, as they would be after any initialisation.
         """
         return looks_pretrained(self.model) and any(
-            varies(parameter) and tensor_digest(to_array(parameter)) == self._reseeded.get(name)
+            self._is_unseeded(name, parameter)
             for name, parameter in self.tensors().items()
             if parameter.requires_grad
         )
+
+    def _has_frozen_base(self) -> bool:
+        return any(
+            self._is_unseeded(name, parameter)
+            for name, parameter in self.model.named_parameters()
+            if parameter.dim() > 1 and not parameter.requires_grad
+        )
+
+    def _is_unseeded(self, name: str, parameter: Tensor) -> bool:
+        """Whether a parameter holds several values, and the same ones under another seed."""
+        other = self._reseeded.get(name)
+        return bool(other) and varies(parameter) and tensor_digest(to_array(parameter)) == other
 
     def tensors(self) -> dict[str, Tensor]:
         """Returns the model's state dict, with its own tensors and not copies."""
@@ -114,6 +126,8 @@ class ModelSlot:
         """
         reseeded = self._reseeded
         model, note = build_model(self._recipe, self._app, stock)
+        if stock or self.is_pretrained() or self._has_frozen_base():
+            self._recipe.norm.start_from_trained(model)
         state = model.state_dict()
         tensors = {name: to_array(state[name]) for name in self.manifest.first(bool(stock))}
         digests = {name: tensor_digest(tensors[name]) for name in tensors if name in reseeded}

@@ -29,7 +29,5 @@ def _for_stale_updates(config: Config) -> Iterator[str]:
 
 
 def _for_a_pretrained_model(config: Config) -> Iterator[str]:
-    if config.method.norm == "fedwon-hbn":
-        yield 'advice: fedwon-hbn changes what pretrained convolutions compute; use the norm "hbn"'
     if (getattr(config.norm, "first_share", None) or 0) >= 0.5:
         yield "advice: so large a batch share harms a pretrained model; set first_share = 0.01"

@@ -25,6 +25,20 @@ def standardised(weight: Tensor, gain: Tensor, kappa: float, eps: float) -> Tens
     return filters.view(weight.shape)
 
 
+def is_centred(weight: Tensor) -> bool:
+    """Returns whether the filters are not all 0, and each has a mean of 0, but for rounding."""
+    rows = weight.detach().flatten(1).float()
+    return bool(rows.any() and (rows.mean(1).abs() <= 0.01 * rows.abs().mean(1)).all())
+
+
+@torch.no_grad()
+def keep_lengths(conv: nn.Module, kappa: float, eps: float) -> None:
+    """Sets the gains with which standardising leaves centred filters as they are."""
+    rows = conv.get_parameter("weight").flatten(1).float()
+    spread = (rows.shape[1] * (rows.var(1, correction=0) + eps)).sqrt()
+    conv.get_parameter("gain").copy_(spread / kappa)
+
+
 def _use_standardised_weight(kappa: float, eps: float, conv: nn.Module, _: object) -> None:
     # An instance attribute hides the parameter during the call, whatever the class's forward.
     weight, gain = conv._parameters["weight"], conv._parameters["gain"]

@@ -38,6 +38,8 @@ _ACCURATE = {
     "training.flip": True,
     "evaluation.average": 0.9,
 }
+# What `preset = "asynchronous"` gave a run with `model.weights` too.
+_STANDARDISING = {"method.norm": "fedwon-hbn", "training.lr": 0.003}
 
 
 def is_earlier(settings: dict[str, Any]) -> bool:
@@ -58,13 +60,18 @@ def with_earlier_defaults(config: Config, defaults: int) -> Config:
 
 def with_earlier_preset(values: dict[str, Any]) -> dict[str, Any]:
     """Returns a file's dotted keys, with its preset spelt out if that has changed."""
-    if str(values.get("preset")).strip().lower() != "accurate":
+    preset = str(values.get("preset")).strip().lower()
+    if preset == "asynchronous":
+        return _STANDARDISING | values
+    if preset != "accurate":
         return values
     return _ACCURATE | {key: value for key, value in values.items() if key != "preset"}
 
 
 def kept_of_preset(stored: Config, config: Config) -> list[str]:
     """Returns the keys that differ only because the run began under its preset's earlier form."""
+    if config.preset == "asynchronous" and stored.method.norm == "fedwon-hbn":
+        return [key for key in _STANDARDISING if not config.sets(key)]
     if config.preset != "accurate" or stored.method.rule == "muon":
         return []
     now = {

@@ -52,14 +52,19 @@ _SOME_OF_CIFAR_100 = {"aquarium_fish", "lawn_mower", "maple_tree", "pickup_truck
 
 
 def preset_for(name: str, model: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns a preset, without the parts of it that would harm a file's [model]."""
+    """Returns a preset, without the parts of it that would harm a file's [model].
+
+    Standardising changes what trained filters compute, so no preset does that to `model.weights`.
+    """
     preset = PRESETS[name]
+    if name == "asynchronous" and model.get("weights"):  # The rate goes with the norm.
+        return preset | {"method": {"rule": "fedavg"}, "training": {"flip": True}}
     if name != "accurate":
         return preset
     built_in = MODELS.get(choose((*MODELS, APP), model["name"]))
     if built_in and built_in.tabular:
         return {}
-    if model.get("weights"):  # Standardising changes what trained filters compute.
+    if model.get("weights"):
         return {"training": {"flip": True}}
     if model.get("task") and choose(TASKS, model["task"]) == "regression":
         return preset | {"training": preset["training"] | {"label_smoothing": 0}}

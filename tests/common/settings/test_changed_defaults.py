@@ -238,3 +238,15 @@ def test_the_accurate_preset_leaves_out_what_would_harm_a_model():
     assert (tables, pretrained.lr, pretrained.training.flip) == ({"training"}, 0.0005, True)
     regression, _ = added_to(name="simple-cnn", task="regression")
     assert (regression.method.norm, regression.training.label_smoothing) == ("fedwon-hbn", 0)
+
+
+def test_the_asynchronous_preset_spares_trained_filters_unless_a_run_began_so(tmp_path):
+    (file := tmp_path / "first.safetensors").write_bytes(b"weights")
+    model = {"name": "resnet18", "weights": str(file)}
+    now = config(model=model, preset="asynchronous")
+    assert (now.title, now.lr, now.average) == ("hbn", 0.001, 0.7)
+    cell = {"model.name": "resnet18", "model.weights": str(file), "preset": "asynchronous"}
+    then = config_of(with_earlier_preset(cell))
+    assert (then.title, then.lr) == ("fedwon-hbn", 0.003)
+    stored = stored_settings(then)
+    assert stored_settings(resumed(tmp_path / "run", stored, now)) == stored

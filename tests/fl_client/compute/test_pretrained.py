@@ -6,8 +6,9 @@ import pytest
 import torch
 from torch import nn
 
-from fedkeel import App
+from fedkeel import App, UserError
 from fedkeel.settings.config_file import validate
+from fl_client.compute.model_slot import ModelSlot
 from fl_client.compute.trainer import Trainer
 from tests.support.in_process import InProcessRun, module, samples, small_cnn
 
@@ -128,3 +129,31 @@ def test_a_model_is_built_again_only_to_choose_the_rate(builders, training, buil
     config = validate({"model": {"name": "app"}, "training": training}, "")
     Trainer(config, App(model=model), torch.device("cpu"))
     assert len(setups) == builds
+
+
+def standardising(build, norm="fedwon-hbn"):
+    config = validate({"model": {"name": "app"}, "method": {"norm": norm}}, "the test")
+    return ModelSlot(config, App(model=lambda setup: build()), torch.device("cpu"))
+
+
+@pytest.mark.parametrize("norm", ["fedwon", "fedwon-hbn"])
+def test_trained_filters_are_never_standardised(builders, norm):
+    for name in ("loaded, with batch norm", "frozen, with a new head"):
+        with pytest.raises(UserError, match="the model comes trained"):
+            standardising(builders[name], norm).first_weights()
+    file = {name: tensor.numpy() for name, tensor in trained(small_cnn).state_dict().items()}
+    with pytest.raises(UserError, match="the model comes trained"):
+        standardising(small_cnn, norm).first_weights(file)
+    for name in ("new", "seeded", "run once"):
+        assert (standardising(builders[name], norm).first_weights().tensors["0.gain"] == 1).all()
+    assert standardising(builders["loaded"], norm).first_weights().pretrained, "no convolution"
+
+
+def test_a_run_goes_on_from_standardised_filters_as_they_are():
+    earlier = InProcessRun({"norm": "fedwon-hbn"}, training={"lr": 0.3}).run().stock().eval()
+    assert abs(earlier[3].weight.flatten(1).norm(dim=1) - 1).max() > 0.02
+    slot = standardising(small_cnn)
+    file = {name: tensor.numpy() for name, tensor in earlier.state_dict().items()}
+    slot.load(slot.first_weights(file).tensors, {})
+    x = samples(8, 3).tensors[0]
+    torch.testing.assert_close(slot.model.eval()(x), earlier(x), rtol=1e-4, atol=1e-5)

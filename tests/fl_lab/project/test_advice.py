@@ -19,7 +19,6 @@ STALE = {"round": {"in_flight": 13}}
         ({}, True, []),
         (WEIGHTS, True, []),
         (WEIGHTS | {"method": {"norm": "bn"}}, False, ['use the norm "hbn"']),
-        ({"preset": "accurate"}, True, ['use the norm "hbn"']),
         ({"preset": "paper"}, True, ["set first_share = 0.01"]),
         (WEIGHTS | {"preset": "accurate"}, True, []),
     ],

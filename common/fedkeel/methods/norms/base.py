@@ -42,6 +42,9 @@ class Norm(ClientMethod):
         """Turns a stock batch-norm model into the one that is trained."""
         return model
 
+    def start_from_trained(self, model: nn.Module) -> None:
+        """Readies a converted model whose first weights came trained, or raises a UserError."""
+
     def roles(self, layer: nn.Module) -> Mapping[str, Role]:
         """Returns the roles of one module's own tensors.
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from pydantic import Field
 
+from fedkeel.errors import UserError
 from fedkeel.methods.base import About
 from fedkeel.methods.norms.base import Norm, layers_with
 from fedkeel.methods.norms.hbn import Hbn
@@ -36,6 +37,23 @@ class _Standardising(Norm):
             if isinstance(layer, CONVOLUTIONS):
                 standardise(layer, self.kappa, _EPS)
         return super().convert(model)
+
+    def start_from_trained(self, model: nn.Module) -> None:
+        """Goes on from filters that were standardised, as those of its exports are, and no others.
+
+        Standardised after its training, an ImageNet ResNet-18 scored at chance.
+        """
+        from fedkeel.nn._standardise import CONVOLUTIONS, is_centred, keep_lengths
+
+        layers = [layer for layer in model.modules() if isinstance(layer, CONVOLUTIONS)]
+        centred = [layer for layer in layers if is_centred(layer.weight)]
+        if layers and not centred:
+            raise UserError(
+                "the model comes trained, and a norm that standardises its convolutions would undo "
+                'that; set method.norm = "hbn", or remove the preset that chose the norm'
+            )
+        for layer in centred:
+            keep_lengths(layer, self.kappa, _EPS)
 
     def begin(self, task: LocalTraining) -> None:
         from fedkeel.nn._head import linear_layers
