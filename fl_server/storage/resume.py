@@ -113,7 +113,7 @@ def with_stored_defaults(folder: Path, config: Config) -> Config:
         if ledger is None:
             return config
         stored = began_with(ledger.settings(), str(folder))
-    keys = *CHANGED_KEYS, "privacy.participations", "privacy.clip"
+    keys = *CHANGED_KEYS, "privacy.participations"
     left_out = [key for key in keys if not config.sets(key)] + kept_of_preset(stored, config)
     for key, (then, now) in _OF_A_LEVEL.items() if stored.privacy.level else ():
         left_out += [key] if (stored.value_of(key), config.value_of(key)) == (then, now) else []

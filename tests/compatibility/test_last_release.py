@@ -94,7 +94,7 @@ def test_a_queue_is_backed_up_and_restored_and_then_run(stored, today, last):
     flags = "--stay", "--allow-clear"
     devices = [today.fleet_client(server, n, "--id", n, *flags) for n in ("north", "south")]
     fleet = connect(state)
-    wait_until(lambda: fleet.runs()[1]["state"] == "finished" or not devices[0].running)
+    wait_until(lambda: {r["state"] for r in fleet.runs()} == {"finished"} or not devices[0].running)
     assert [(run["state"], run["round"]) for run in fleet.runs()] == [("finished", 2)] * 2
     for record in Runs(state).all():
         config = record.config()

@@ -21,6 +21,7 @@ _CHANGED_SINCE = {
     "training.flip": True,
     "evaluation.validation": False,
     "model.frozen": "sent",
+    "privacy.clip": 1.0,
 }
 _DEFAULTS_1 = {
     "training.scale_lr": False,
