@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
+import grpc
 import structlog
 
 from fedkeel.protocol import transport, trust_copy, wire
@@ -41,7 +42,14 @@ class Visits:
             if file:
                 request.model.CopyFrom(pb.HeldModel(**file.held()._asdict()))
             link.routine_bytes += request.ByteSize()
-            return await stubs.federation.Visit(request, timeout=request.wait_s + CALL_S)
+            try:
+                return await stubs.federation.Visit(request, timeout=request.wait_s + CALL_S)
+            except grpc.aio.AioRpcError as error:
+                if error.code() is grpc.StatusCode.UNIMPLEMENTED:
+                    # Every release has this call, and an older one refuses it for its revision.
+                    asking = pb.DescribeRequest(revision=wire.REVISION, client=self._client)
+                    await stubs.federation.Describe(asking, timeout=CALL_S)
+                raise
 
         while (answer := await link.call(attempt, self._usual_s)).wants_trust and not request.trust:
             request.trust = self._trust
