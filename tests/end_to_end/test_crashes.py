@@ -95,6 +95,7 @@ def test_training_that_is_killed_again_and_again_ends_as_a_calm_run_does(daemons
     data = {"a": device_data(["coat", "bag"], ["coat"]), "b": device_data(["shirt", "bag"])}
     settings = {"round": EXACT | {"lease_s": 8}, "evaluation": {"every": 2}}
     settings["method"] = {"rule": None}  # The default, which has state on the server.
+    settings["training"] = {"schedule": "exponential"}  # A cosine's rates depend on `rounds`.
 
     def start_clients(address):
         return [daemons.client(address, name, folder) for name, folder in data.items()]

@@ -26,6 +26,7 @@ from fl_client.state_folder import StateFolder
 from tests.support import toy
 
 DATA = SimpleNamespace(train=range(10), test=(), validation=(), watched=None)
+MEASURING = Kind.STATISTICS, Kind.FIRST_STATISTICS
 
 
 class TaskRunner:
@@ -37,7 +38,7 @@ class TaskRunner:
         guard, task = client_state.guard, work.task
         if guard is None or task.kind == Kind.INITIAL:
             result = self._clear(client_state, work)
-            return toy.measured(result) if task.kind == Kind.STATISTICS else result
+            return toy.measured(result) if task.kind in MEASURING else result
         try:
             # It fetches no weights, so these stand for them.
             model = toy.first_weights() | {"w": np.float32([task.version, 0])}
@@ -46,7 +47,7 @@ class TaskRunner:
                 return guard.reply(task, scope)
             guard.admit(task, scope)
             result = self._clear(client_state, work)
-            if task.kind == Kind.STATISTICS:
+            if task.kind in MEASURING:
                 return guard.release(task, scope, result)
             update = dict(client_state.folder.blobs.open(result.update))
             told = guard.release(task, scope, Result.of_update(update, result.loss, {})).figures
@@ -61,7 +62,7 @@ class TaskRunner:
             zlib.crc32(repr((client_state.caller.client, work.task.bundles, alpha)).encode())
             / 2**32
         )
-        if work.task.kind == Kind.STATISTICS:
+        if work.task.kind in MEASURING:
             return toy.statistics(mean=value)
         if work.task.kind == Kind.INITIAL:
             own = {"n.alpha": np.zeros(1, np.float32)} if work.task.bundles else {}  # From a file.

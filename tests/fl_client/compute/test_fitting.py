@@ -141,7 +141,8 @@ def test_a_device_ends_with_a_fitted_model_unless_its_owner_declines(daemons, si
     for process in (server, *clients):
         process.finish()
     answer("export", daemons.state, "--out", shared := tmp_path / "shared.safetensors")
-    assert files["declines"].read_bytes() == shared.read_bytes()
+    torch.testing.assert_close(load_file(files["declines"]), load_file(shared), rtol=0, atol=0)
+    assert Export.read(files["declines"]).about == Export.read(shared).about
     assert accuracy(files["small"], "small") > 0.85 > 0.7 > accuracy(shared, "small")
     about = Export.read(files["small"]).about
     assert (about["clients"], about["accuracy"]) == (["small"], None)

@@ -68,7 +68,8 @@ def test_digests_owe_nothing_to_processes_evaluation_or_interruptions(
     config, tmp_path, daemons, images
 ):
     calm, rough = tmp_path / "calm", tmp_path / "rough"
-    done = run(config, calm)
+    schedule = "training.schedule=exponential"  # A cosine's rates depend on `rounds`.
+    done = run(config, calm, schedule)
     assert "left" in done.stderr
     assert {path.name for path in readable_by_others(calm)} <= {
         "federation.toml",
@@ -84,7 +85,7 @@ def test_digests_owe_nothing_to_processes_evaluation_or_interruptions(
         beside = json.loads(file.metadata()["fedkeel"])["statistics"]
     assert [len(beside[f"1.{name}"]) for name in ("share", "global_mean", "global_var")] == [16] * 3
 
-    overrides = ["simulation.processes=2", "evaluation.every=1", "rounds=1000"]
+    overrides = ["simulation.processes=2", "evaluation.every=1", "rounds=1000", schedule]
     for stop, status, reached in ((signal.SIGINT, 130, 1), (signal.SIGKILL, -9, 3)):
         process = daemons.start(
             BIN / "fedkeel", "run", config, "--out", rough, *(f"--set={o}" for o in overrides)
